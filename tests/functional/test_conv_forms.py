@@ -176,6 +176,26 @@ def test_a_narrow_layer_on_one_device_equals_the_plain_one(batch, padding):
     )
 
 
+@pytest.mark.parametrize(
+    ("image", "weight"),
+    [
+        ((2, 32, 8, 150), (24, 32, 3, 3)),
+        ((64, 48, 5, 7), (24, 48, 3, 3)),
+        ((16, 24, 8, 24), (128, 24, 3, 3)),
+        ((2, 3, 16, 16), (32, 3, 7, 7)),
+    ],
+    ids=["long rows", "short rows", "many outputs", "narrow stem"],
+)
+def test_layers_that_the_library_runs_slowly_equal_the_plain_ones(image, weight):
+    plain = partial(lax.conv_general_dilated, window_strides=(1, 1), padding=[(1, 1)] * 2)
+    assert_same(
+        with_gradients(partial(F.conv2d, padding=1)),
+        with_gradients(plain),
+        normal(*image) / 30,
+        normal(*weight),
+    )
+
+
 def test_a_nan_stays_in_its_image():
     x = normal(16, 32, 16, 16)
     x[3] = np.nan

@@ -42,8 +42,7 @@ def choose(
         }[result]
 
     if result == "output":
-        # The library has no fast kernel for a window of a few values.
-        if not direct or inputs * geometry.taps <= 32:
+        if not direct or _library_is_slow(geometry, inputs, outputs):
             return dense.output_from_patches
         bands = alone and _bands_side_by_side(geometry, batch, inputs, outputs)
         return partial(dense.output_side_by_side, bands=bands) if bands else dense.output_direct
@@ -69,19 +68,30 @@ def _both_sides_pay(result: Role, geometry: Geometry, inputs: int, outputs: int)
     return (narrow or result == "weight") and outputs < inputs * geometry.taps // first.kernel
 
 
+def _library_is_slow(geometry: Geometry, inputs: int, outputs: int) -> bool:
+    """It has no fast kernel for a window of a few values nor, before jax 0.11, from RGB to 32 channels or fewer."""
+    narrow_and_odd = inputs in range(3, 16, 2) and outputs <= 32
+    return inputs * geometry.taps <= 32 or (narrow_and_odd and jax.__version_info__ < (0, 11))
+
+
 def _bands_side_by_side(geometry: Geometry, batch: int, inputs: int, outputs: int) -> int:
     """How many bands of each image to lay side by side, or 0 to leave the images apart.
 
     Before jax 0.11, the library shares out only a long row or many channels between cores.
     """
-    if jax.__version_info__ >= (0, 11) or len(geometry.axes) != 2 or not isinstance(batch, int):
+    sized = all(isinstance(size, int) for size in (batch, *geometry.outputs))
+    if jax.__version_info__ >= (0, 11) or len(geometry.axes) != 2 or not sized:
         return 0
     height, row = geometry.outputs
     # XLA gives layers of 16 channels or fewer to another library, which shares out the images.
-    if max(inputs, outputs) <= 16 or outputs >= 128 or not 8 <= row <= 64:
+    if max(inputs, outputs) <= 16 or row < 4:
         return 0
-    # A core takes as much of a row as reads 2¹⁶ values, and the last share should be nearly full too.
-    shares = batch * row * inputs * geometry.taps / 2**16
+    # A core takes as many positions or channels as read 2¹⁶ values, and the last share should be nearly full too.
+    window = inputs * geometry.taps / 2**16
+    enough_channels = outputs >= 128 and outputs * window > 1.6
+    if enough_channels or (row > 64 and row * outputs * window >= 64):
+        return 0
+    shares = batch * row * window
     if shares <= 1.6:
         for bands in (2, 4):
             if bands * shares > 1.6 and height % bands == 0 and height >= 4 * bands:
