@@ -1,15 +1,16 @@
 """Activations, with `x` for the input in each formula. At a kink, each takes PyTorch's gradient."""
 
-import math
 import warnings
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from funcnn.core.precision import floating
+from funcnn.functional import _gates
 from funcnn.functional._arguments import dimension, required_rng, widened
+from funcnn.functional._layout import channels_last, elementwise, is_image
 
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
@@ -27,11 +28,13 @@ def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return y, jnp.where(y <= 0, 0, tangents[0])
 
 
+@elementwise
 def relu(input: ArrayLike) -> Array:
     """`max(x, 0)`, with gradient 0 at 0."""
     return _relu(floating(input))
 
 
+@elementwise
 def threshold(input: ArrayLike, threshold: float, value: float) -> Array:
     """`x` where it is above `threshold`, and `value` elsewhere."""
     x = floating(input)
@@ -50,6 +53,7 @@ def _clip_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[
     return _clip(x, low, high), jnp.where(x <= low, d_low, jnp.where(x >= high, d_high, dx))
 
 
+@elementwise
 def hardtanh(input: ArrayLike, min_val: float = -1.0, max_val: float = 1.0) -> Array:
     """`x` clipped to `[min_val, max_val]`, with gradient 0 at both ends."""
     if min_val > max_val:
@@ -68,6 +72,7 @@ def _leak(x: Array, slope: ArrayLike) -> Array:
     return jnp.where(x > 0, x, (x * slope).astype(x.dtype))
 
 
+@elementwise
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return _leak(floating(input), negative_slope)
@@ -82,9 +87,11 @@ def prelu(input: ArrayLike, weight: ArrayLike) -> Array:
             f"expected one slope, or one for each of the {channels} channels in dimension 1 of shape "
             f"{x.shape}, got a weight of shape {weight.shape}."
         )
-    shape = () if weight.size == 1 else (channels, *[1] * (x.ndim - 2))
     # Widened, so that the slope's gradient is summed in float32.
-    return _leak(x, widened(weight)[0].reshape(shape))
+    slope = widened(weight)[0]
+    if is_image(x):
+        return channels_last(lambda x: _leak(x, lax.broadcast_to_rank(slope, x.ndim)), x)
+    return _leak(x, slope.reshape(() if weight.size == 1 else (channels, *[1] * (x.ndim - 2))))
 
 
 def rrelu(
@@ -111,11 +118,13 @@ def _exponential_unit(x: ArrayLike, alpha: float, scale: float = 1.0, rate: floa
     return (scale * jnp.where(wide > 0, wide, alpha * jnp.expm1(negative * rate))).astype(dtype)
 
 
+@elementwise
 def elu(input: ArrayLike, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _exponential_unit(input, alpha)
 
 
+@elementwise
 def celu(input: ArrayLike, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if alpha == 0:
@@ -123,6 +132,7 @@ def celu(input: ArrayLike, alpha: float = 1.0) -> Array:
     return _exponential_unit(input, alpha, rate=1 / alpha)
 
 
+@elementwise
 def selu(input: ArrayLike) -> Array:
     """The ELU scaled so that it keeps a mean of 0 and a variance of 1."""
     return _exponential_unit(input, SELU_ALPHA, SELU_SCALE)
@@ -134,40 +144,42 @@ def check_approximate(approximate: str) -> None:
         raise ValueError(f"expected approximate to be 'none' or 'tanh', got {approximate!r}.")
 
 
+@elementwise
 def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`; `approximate="tanh"` gives GPT-2's form."""
     check_approximate(approximate)
     wide, dtype = widened(input)
-    if approximate == "tanh":
-        gate = jnp.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
-    else:
-        gate = jax.lax.erf(wide * math.sqrt(0.5))
-    return (0.5 * wide * (1 + gate)).astype(dtype)
+    return (_gates.tanh_gelu if approximate == "tanh" else _gates.gelu)(wide).astype(dtype)
 
 
+@elementwise
 def sigmoid(input: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`."""
     wide, dtype = widened(input)
     return jax.nn.sigmoid(wide).astype(dtype)
 
 
+@elementwise
 def logsigmoid(input: ArrayLike) -> Array:
     """`log(sigmoid(x))`, without underflow."""
     wide, dtype = widened(input)
     return jax.nn.log_sigmoid(wide).astype(dtype)
 
 
+@elementwise
 def tanh(input: ArrayLike) -> Array:
     """The hyperbolic tangent."""
     return jnp.tanh(floating(input))
 
 
+@elementwise
 def silu(input: ArrayLike) -> Array:
     """`x * sigmoid(x)`."""
     wide, dtype = widened(input)
-    return (wide * jax.nn.sigmoid(wide)).astype(dtype)
+    return _gates.silu(wide).astype(dtype)
 
 
+@elementwise
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
     wide, dtype = widened(input)
@@ -175,42 +187,49 @@ def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Ar
     return jnp.where(scaled > threshold, wide, jax.nn.softplus(scaled) / beta).astype(dtype)
 
 
+@elementwise
 def mish(input: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`."""
     wide, dtype = widened(input)
     return (wide * jnp.tanh(jax.nn.softplus(wide))).astype(dtype)
 
 
+@elementwise
 def hardsigmoid(input: ArrayLike) -> Array:
     """0 up to -3, 1 from 3, and a straight line between."""
     wide, dtype = widened(input)
     return ((hardtanh(wide, -3.0, 3.0) + 3) / 6).astype(dtype)
 
 
+@elementwise
 def hardswish(input: ArrayLike) -> Array:
     """`x * hardsigmoid(x)`."""
     wide, dtype = widened(input)
     return (wide * hardsigmoid(wide)).astype(dtype)
 
 
+@elementwise
 def softsign(input: ArrayLike) -> Array:
     """`x / (1 + |x|)`."""
     wide, dtype = widened(input)
     return (wide / (1 + jnp.abs(wide))).astype(dtype)
 
 
+@elementwise
 def tanhshrink(input: ArrayLike) -> Array:
     """`x - tanh(x)`."""
     wide, dtype = widened(input)
     return (wide - jnp.tanh(wide)).astype(dtype)
 
 
+@elementwise
 def hardshrink(input: ArrayLike, lambd: float = 0.5) -> Array:
     """0 where `|x| <= lambd`, and `x` elsewhere."""
     x = floating(input)
     return jnp.where(jnp.abs(x) <= lambd, 0, x)
 
 
+@elementwise
 def softshrink(input: ArrayLike, lambd: float = 0.5) -> Array:
     """`x` moved towards 0 by `lambd`, and 0 where `|x| <= lambd`."""
     if lambd < 0:

@@ -1,12 +1,13 @@
 """Convolutions and transposed convolutions in one, two and three dimensions."""
 
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from funcnn.core.precision import floating, product_input
 from funcnn.functional._arguments import plus_bias
 from funcnn.functional._convolution.geometry import Geometry
 from funcnn.functional._convolution.primitive import convolution
+from funcnn.functional._layout import channels_last, is_image
 from funcnn.functional._windows import Size, Sliding, check_rank, per_axis, span
 from funcnn.functional.norm import check_channels
 
@@ -230,4 +231,6 @@ def _add_bias(y: Array, bias: ArrayLike | None, rank: int) -> Array:
     b, channels = floating(bias, "bias"), y.shape[-rank - 1]
     if b.shape != (channels,):
         raise ValueError(f"expected a bias of shape ({channels},), got shape {b.shape}.")
+    if y.ndim == rank + 2 and is_image(y):
+        return channels_last(lambda y: plus_bias(y, lax.broadcast_to_rank(b, y.ndim)), y)
     return plus_bias(y, b.reshape(channels, *(1,) * rank))

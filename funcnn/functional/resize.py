@@ -1,7 +1,7 @@
 """Changing the spatial size: interpolation, and trading channels for pixels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from funcnn.functional import _resample
 from funcnn.functional._arguments import integers, widened
+from funcnn.functional._fusion import store_gradient, store_value
+from funcnn.functional._layout import channels_last, is_image
 from funcnn.functional.pooling import adaptive_avg_pool
 
 # The numbers of spatial dimensions that each mode takes.
@@ -58,16 +60,34 @@ def interpolate(
     if min(*x.shape[1:], *sizes) < 1:
         raise ValueError(f"only the batch may be empty, but got shape {x.shape} to resize to {sizes}.")
     nearest = mode.startswith("nearest")
-    y = x if nearest else widened(x)[0]
-    # From the last dimension back, so that the costliest one to index is read while the array is small.
-    for axis in reversed(range(2, x.ndim)):
-        factor = None if recompute_scale_factor else factors[axis - 2]
-        grid = _resample.Grid(x.shape[axis], sizes[axis - 2], factor, bool(align_corners))
-        if nearest:
-            y = _resample.nearest(y, axis, grid, exact=mode == "nearest-exact")
-        else:
-            y = _resample.filtered(y, axis, grid, mode, antialias)
-    return y.astype(x.dtype)
+    grids = [
+        _resample.Grid(old, new, None if recompute_scale_factor else factor, bool(align_corners))
+        for old, new, factor in zip(x.shape[2:], sizes, factors, strict=True)
+    ]
+
+    def resized(x: Array, first: int) -> Array:
+        y = x if nearest else widened(x)[0]
+        # From the last dimension back, so that the costliest one to index is read while the array is small.
+        for axis, grid in reversed(list(enumerate(grids, first))):
+            if nearest:
+                y = _resample.nearest(y, axis, grid, exact=mode == "nearest-exact")
+            else:
+                y = _resample.filtered(y, axis, grid, mode, antialias)
+        return y.astype(x.dtype)
+
+    return _as_image(lambda x: resized(x, 1), x) if is_image(x) else resized(x, 2)
+
+
+def _as_image(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function` of `x` with its channels last, as kernels of its own.
+
+    Fused with a norm or an activation, the search for each value's source keeps their kernels from vectorising.
+    """
+
+    def stored(x: Array) -> Array:
+        return store_gradient(store_value(x))
+
+    return channels_last(lambda x: stored(function(stored(x))), x)
 
 
 def check_resize(
@@ -128,6 +148,13 @@ def pixel_shuffle(input: ArrayLike, upscale_factor: int) -> Array:
     *batch, channels, height, width = x.shape
     if channels % r**2:
         raise ValueError(f"expected a multiple of {r**2} channels in dimension -3, got shape {x.shape}.")
+
+    def shuffled(x: Array) -> Array:
+        blocks = x.reshape(*x.shape[:3], channels // r**2, r, r).transpose(0, 1, 4, 2, 5, 3)
+        return blocks.reshape(*batch, height * r, width * r, channels // r**2)
+
+    if x.ndim == 4 and is_image(x):
+        return _as_image(shuffled, x)
     blocks = x.reshape(*batch, channels // r**2, r, r, height, width)
     return jnp.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(*batch, channels // r**2, height * r, width * r)
 
