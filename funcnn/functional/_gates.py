@@ -22,9 +22,14 @@ def _with_slope(slope: Formula) -> Callable[[Formula], Formula]:
     def decorate(value: Formula) -> Formula:
         tuned = jax.custom_jvp(value)
         tuned.defjvp(lambda primals, tangents: (value(*primals), tangents[0] * slope(*primals)))
-        return lambda x: value(x) if isinstance(x.size, int) and x.size < LEAST_SIZE else tuned(x)
+        return lambda x: value(x) if _stays_plain(x) else tuned(x)
 
     return decorate
+
+
+def _stays_plain(x: Array) -> bool:
+    # `jax.experimental.jet` fails on any custom derivative rule.
+    return (isinstance(x.size, int) and x.size < LEAST_SIZE) or type(x).__name__ == "JetTracer"
 
 
 def _gelu_slope(x: Array) -> Array:
@@ -40,7 +45,6 @@ def gelu(x: Array) -> Array:
 def _tanh_gelu_slope(x: Array) -> Array:
     mirrored = jnp.tanh(-_SCALE * (x + _CUBIC * x**3))
     gate = 0.5 * (1 - mirrored)
-    # Where the gate is flat, its zero meets the powers of `x` before they can overflow.
     return gate + gate * (1 + mirrored) * x * (_SCALE + 3 * _CUBIC * _SCALE * x * x)
 
 
@@ -51,7 +55,8 @@ def tanh_gelu(x: Array) -> Array:
 
 
 def _silu_slope(x: Array) -> Array:
-    gate = jax.nn.sigmoid(jnp.minimum(x, 100))  # From there on it is 1, in float64 too.
+    # The bound only keeps the two sigmoids apart: from there on they are 1, in float64 too.
+    gate = jax.nn.sigmoid(jnp.minimum(x, 100))
     return gate * (1 + x * (1 - gate))
 
 

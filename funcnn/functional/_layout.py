@@ -1,7 +1,7 @@
 """Whether the images of the program being traced lie in memory with their channels last.
 
 On a CPU, convolutions work channels last. XLA cancels the transposes between two of them inside a kernel, but stores
-each value with its axes in the order that they have. So the layers between them must work channels last too. Without a
+a channels-first value channels first. So the layers between them must work channels last too. Without a
 convolution before them, the same transposes would double their time. So convolutions leave a note for the rest of their
 trace. It decides only the order of axes in which a result is computed, and other platforms assign layouts themselves.
 """
@@ -29,7 +29,7 @@ def note_convolution(y: Array) -> None:
     if isinstance(y, jax.core.Tracer):
         if not prefers_channels_last():
             _note.trace, _note.shapes = get_opaque_trace_state(), set()
-        noted(y)
+        note_image(y)
 
 
 def prefers_channels_last() -> bool:
@@ -37,7 +37,7 @@ def prefers_channels_last() -> bool:
     return get_opaque_trace_state() == getattr(_note, "trace", None)
 
 
-def noted(y: Array) -> Array:
+def note_image(y: Array) -> Array:
     """`y`, of shape `(N, C, ...)`. After a convolution, arrays of that shape count as images from now on."""
     if y.ndim > 2 and prefers_channels_last():
         _note.shapes.add(y.shape)
@@ -51,7 +51,7 @@ def is_image(x: Any) -> bool:
 
 def channels_last(function: Callable[[Array], Array], x: Array) -> Array:
     """`function`, from one `(N, ..., C)` to another, of the image `x`."""
-    return noted(jnp.moveaxis(function(jnp.moveaxis(x, 1, -1)), -1, 1))
+    return note_image(jnp.moveaxis(function(jnp.moveaxis(x, 1, -1)), -1, 1))
 
 
 def elementwise(function: _Function) -> _Function:

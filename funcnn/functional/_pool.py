@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funcnn.functional._layout import noted, prefers_channels_last
+from funcnn.functional._layout import note_image, prefers_channels_last
 from funcnn.functional._pool_axis import Window, axis_max, collect, lowest
 from funcnn.functional._primitives import has_explicit_sharding
 from funcnn.functional._windows import Sliding
@@ -30,12 +30,12 @@ def window_sum(x: Array, windows: Windows) -> Array:
         if prefers_channels_last():
             return jnp.expand_dims(jnp.moveaxis(x, axes[0] - 1, -1).sum([axis - 1 for axis in axes]), axes)
         return x.sum(axes, keepdims=True)
-    return noted(_pool(x, windows, lax.add, prefers_channels_last()))
+    return note_image(_pool(x, windows, lax.add, prefers_channels_last()))
 
 
 def window_max(x: Array, windows: Windows) -> Array:
     """The maximum of each window."""
-    return noted(_pool(x, windows, lax.max, prefers_channels_last()))
+    return note_image(_pool(x, windows, lax.max, prefers_channels_last()))
 
 
 @partial(jax.jit, static_argnums=1)

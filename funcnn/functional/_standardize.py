@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from funcnn.functional._fusion import computed_once, store_gradient, store_value
-from funcnn.functional._layout import is_image, noted
+from funcnn.functional._layout import is_image, note_image
 from funcnn.functional._sums import Axes, affine, paired_sums
 from funcnn.functional._tree_primitive import linear_map
 
 
 def image_order(x: Array) -> Axes | None:
     """The axes of `(N, C, ...)` as they are likely to lie in memory, or None for the order that they have."""
-    return (0, *range(2, x.ndim), 1) if is_image(noted(x)) else None
+    return (0, *range(2, x.ndim), 1) if is_image(note_image(x)) else None
 
 
 # Under `jit`, the layers of one shape are traced and differentiated once.

@@ -20,6 +20,7 @@ from funcnn.functional._convolution.geometry import ROLES, Geometry, others
 from funcnn.functional._windows import Sliding, span
 from tests.catalogue.row import quick_jit
 from tests.data import normal
+from tests.forms import abstract, collectives, scratch_bytes
 
 
 def assert_same(ours, plain, *args):
@@ -194,6 +195,24 @@ def test_layers_that_the_library_runs_slowly_equal_the_plain_ones(image, weight)
         normal(*image) / 30,
         normal(*weight),
     )
+
+
+def stem(x):
+    return F.conv2d(x, normal(32, 3, 7, 7), padding=3)
+
+
+def test_a_narrow_stem_exports_with_symbolic_sizes():
+    exported = jax.export.export(jax.jit(stem))(abstract(*jax.export.symbolic_shape("b, 3, h, w")))
+    assert_same(exported.call, stem, normal(2, 3, 9, 8))
+
+
+def test_a_narrow_stem_leaves_a_sharded_height_in_place():
+    assert collectives(stem, abstract(2, 3, 64, 64, spec=[None, None, "data"])) == {"collective-permute"}
+
+
+def test_a_narrow_stem_makes_no_patches_of_a_large_image():
+    # They would be 147 values a pixel.
+    assert scratch_bytes(stem, abstract(1, 3, 1024, 1024)) < 80 * 4 * 1024**2
 
 
 def test_a_nan_stays_in_its_image():

@@ -69,8 +69,9 @@ def test_the_backward_pass_keeps_no_gate(name):
 
 
 @each_gate
-def test_small_arrays_have_taylor_series(name):
+@pytest.mark.parametrize(("size", "wrap"), [(8, jax.jit), (LEAST_SIZE, partial)])
+def test_taylor_series_work(name, size, wrap):
     ours, plain = GATES[name]
-    x, ones = jnp.asarray(normal(8)), jnp.ones(8)
-    _, (_, second) = jet(ours, (x,), ((ones, 0 * ones),))
+    x, ones = jnp.asarray(normal(size)), jnp.ones(size)
+    _, (_, second) = jet(wrap(ours), (x,), ((ones, 0 * ones),))
     np.testing.assert_allclose(second, jax.vmap(jax.grad(jax.grad(plain)))(x), atol=1e-5)

@@ -42,7 +42,9 @@ def choose(
         }[result]
 
     if result == "output":
-        if not direct or _library_is_slow(geometry, inputs, outputs):
+        # The library has no fast kernel for a window of a few values.
+        few_values = inputs * geometry.taps <= 32
+        if not direct or few_values or (alone and _is_slow_stem(geometry, positions, inputs, outputs)):
             return dense.output_from_patches
         bands = alone and _bands_side_by_side(geometry, batch, inputs, outputs)
         return partial(dense.output_side_by_side, bands=bands) if bands else dense.output_direct
@@ -68,10 +70,14 @@ def _both_sides_pay(result: Role, geometry: Geometry, inputs: int, outputs: int)
     return (narrow or result == "weight") and outputs < inputs * geometry.taps // first.kernel
 
 
-def _library_is_slow(geometry: Geometry, inputs: int, outputs: int) -> bool:
-    """It has no fast kernel for a window of a few values nor, before jax 0.11, from RGB to 32 channels or fewer."""
-    narrow_and_odd = inputs in range(3, 16, 2) and outputs <= 32
-    return inputs * geometry.taps <= 32 or (narrow_and_odd and jax.__version_info__ < (0, 11))
+def _is_slow_stem(geometry: Geometry, positions: float, inputs: int, outputs: int) -> bool:
+    """Whether the library is slow for a layer whose patches are few enough to take its place.
+
+    Before jax 0.11, it has no fast kernel from a small odd number of channels, such as RGB, to 32 or fewer.
+    """
+    if jax.__version_info__ >= (0, 11) or len(geometry.axes) != 2 or not isinstance(positions, int):
+        return False
+    return inputs in range(3, 16, 2) and outputs <= 32 and positions * inputs * geometry.taps <= 2**25
 
 
 def _bands_side_by_side(geometry: Geometry, batch: int, inputs: int, outputs: int) -> int:
@@ -87,11 +93,13 @@ def _bands_side_by_side(geometry: Geometry, batch: int, inputs: int, outputs: in
     if max(inputs, outputs) <= 16 or row < 4:
         return 0
     # A core takes as many positions or channels as read 2¹⁶ values, and the last share should be nearly full too.
-    window = inputs * geometry.taps / 2**16
-    enough_channels = outputs >= 128 and outputs * window > 1.6
-    if enough_channels or (row > 64 and row * outputs * window >= 64):
+    share_of_one = inputs * geometry.taps / 2**16
+    enough_channels = outputs >= 128 and outputs * share_of_one > 1.6
+    # A long row is shared out as it is, from about 2²² multiply-adds on.
+    long_enough = row > 64 and row * inputs * geometry.taps * outputs >= 2**22
+    if enough_channels or long_enough:
         return 0
-    shares = batch * row * window
+    shares = batch * row * share_of_one
     if shares <= 1.6:
         for bands in (2, 4):
             if bands * shares > 1.6 and height % bands == 0 and height >= 4 * bands:
