@@ -11,6 +11,7 @@ from jax import Array, lax
 from funcnn.core.precision import accumulator
 from funcnn.functional._cells import Cell, State
 from funcnn.functional._fusion import computed_once, opaque, transposed
+from funcnn.functional._order import gradient_last
 from funcnn.functional._product import product, weight_tangent
 from funcnn.functional._scan import scan_over
 from funcnn.functional._tree_primitive import linear_map
@@ -79,6 +80,10 @@ def run(
 def _over_time(
     plan: _Plan, weights: Weights, x: Array, state: State, live: Array | None
 ) -> tuple[Array, State]:
+    if plan.lane:
+        # Left for later, these gradients would come between the two lanes of the layer below, which then take turns.
+        x, w_ih, w_hh = gradient_last(x, weights.w_ih, weights.w_hh)
+        weights = weights._replace(w_ih=w_ih, w_hh=w_hh)
     # The input's product does not wait for the state, so it precedes the loop.
     return _recur(plan, weights, project(x, weights.w_ih), state, live)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from funcnn.functional._fusion import computed_once
+from funcnn.functional._order import seeming_to_read
 from funcnn.functional._tree_primitive import with_cpu_form
 
 Step = Callable[[Any, Any, Any, Any], tuple[Any, Any, Any, Any]]
@@ -106,6 +107,4 @@ def _read(sequences: Any, time: Array | int) -> Any:
 
 def _after(arrays: list[Array], count: Array) -> Array:
     """`count`, from a kernel that seems to read `arrays`. XLA drops the parts of a loop's state that nothing reads."""
-    corners = (lax.slice(x, [0] * x.ndim, [1] * x.ndim).reshape(()).astype(np.int32) for x in arrays)
-    one = lax.select(lax.optimization_barrier(np.False_), sum(corners, np.int32(0)), np.int32(1))
-    return lax.div(count, one)
+    return lax.div(count, seeming_to_read(arrays, np.int32(1)))

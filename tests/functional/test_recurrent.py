@@ -108,6 +108,22 @@ def test_the_loops_of_lanes_share_no_memory(kind, padded):
     assert temporaries_of_loops(text) == [[]] * 4
 
 
+@pytest.mark.parametrize(("batch", "waits"), [(3, False), (4, True)], ids=["whole", "in lanes"])
+def test_only_lanes_take_their_weight_gradients_first(batch, waits):
+    traced = jax.jit(gradient(forms("lstm")[0])).trace(abstract(5, batch, 2), weights("lstm", 3))
+    assert ("waits=True" in str(traced.jaxpr)) == waits
+
+
+def test_a_weight_gradient_that_nothing_reads_is_not_computed():
+    def products(argnums):
+        def by_input(x, w):
+            return jax.grad(lambda x, w: forms("lstm")[0](x, w).sum(), argnums)(x, w)[0]
+
+        return jax.jit(by_input).lower(abstract(5, 4, 2), weights("lstm", 3)).as_text().count("dot_general")
+
+    assert products((0, 1)) == products((0,))
+
+
 @pytest.mark.parametrize("mapped", [3, 5], ids=["as many as steps", "more than steps"])
 def test_second_derivatives_pass_through_vmap(mapped):
     def penalty(form):
