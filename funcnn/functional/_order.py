@@ -55,13 +55,15 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], *, waits: bool
 
 
 def _prune(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
-    """Drops the arrays that nothing reads, so that waiting never adds work."""
+    """Drops the arrays that nothing else reads. On jax 0.10, pruning does not reach into a `while_loop`."""
     equation = arguments[-1]  # jax 0.12 passes one more argument before it.
     inputs, outputs = (list(compress(each, used)) for each in (equation.invars, equation.outvars))
     params = {"waits": equation.params["waits"] and used[0] and len(inputs) > 1}
     return used, equation.replace(invars=inputs, outvars=outputs, params=params) if inputs else None
 
 
+# The identity. With `waits`, its first result depends on the other operands. Transposition flips that, so gradients
+# wait and tangents do not.
 _ordered = Primitive("funcnn_ordered")
 _ordered.multiple_results = True
 _ordered.def_impl(_unchanged)

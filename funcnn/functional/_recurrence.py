@@ -81,7 +81,7 @@ def _over_time(
     plan: _Plan, weights: Weights, x: Array, state: State, live: Array | None
 ) -> tuple[Array, State]:
     if plan.lane:
-        # Left for later, these gradients would come between the two lanes of the layer below, which then take turns.
+        # Left for later, the weights' gradients would come between the lanes of the layer below, which then take turns.
         x, w_ih, w_hh = gradient_last(x, weights.w_ih, weights.w_hh)
         weights = weights._replace(w_ih=w_ih, w_hh=w_hh)
     # The input's product does not wait for the state, so it precedes the loop.
