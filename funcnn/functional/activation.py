@@ -1,5 +1,6 @@
 """Activations, with `x` for the input in each formula. At a kink, each takes PyTorch's gradient."""
 
+import math
 import warnings
 
 import jax
@@ -8,7 +9,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from funcnn.core.precision import floating
-from funcnn.functional import _gates
 from funcnn.functional._arguments import dimension, required_rng, widened
 from funcnn.functional._layout import channels_last, elementwise, is_image
 
@@ -149,7 +149,11 @@ def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`; `approximate="tanh"` gives GPT-2's form."""
     check_approximate(approximate)
     wide, dtype = widened(input)
-    return (_gates.tanh_gelu if approximate == "tanh" else _gates.gelu)(wide).astype(dtype)
+    if approximate == "tanh":
+        gate = jnp.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
+    else:
+        gate = lax.erf(wide * math.sqrt(0.5))
+    return (0.5 * wide * (1 + gate)).astype(dtype)
 
 
 @elementwise
@@ -176,7 +180,7 @@ def tanh(input: ArrayLike) -> Array:
 def silu(input: ArrayLike) -> Array:
     """`x * sigmoid(x)`."""
     wide, dtype = widened(input)
-    return _gates.silu(wide).astype(dtype)
+    return (wide * jax.nn.sigmoid(wide)).astype(dtype)
 
 
 @elementwise
