@@ -89,7 +89,7 @@ class _Adam(Rule):
             new = {"exp_avg": mean, "exp_avg_sq": square}
             if self.amsgrad:
                 square = new["max_exp_avg_sq"] = jnp.maximum(moments["max_exp_avg_sq"], square)
-            update = rate * mean / (jnp.sqrt(square) * unbias + self.eps)
+            update = rate * (mean / (unbias * jnp.sqrt(square) + self.eps))
             if self.decoupled_weight_decay and in_use(self.weight_decay):
                 update -= shrink * param
             return update, new
