@@ -1,7 +1,8 @@
 """Dependencies that change no value, and only tell XLA:CPU which kernel comes first."""
 
 from collections.abc import Sequence
-from itertools import compress
+from functools import reduce
+from itertools import compress, groupby
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from funcnn.functional._primitives import has_typed_axes, lowering
 
 def seeming_to_read(arrays: Sequence[Array], x: Array | np.number) -> Array:
     """`x`, from a kernel that depends on a corner of each of `arrays`. For use in CPU lowerings."""
-    corners = (lax.slice(y, [0] * y.ndim, [1] * y.ndim).reshape(()).astype(x.dtype) for y in arrays if y.size)
-    unused = lax.broadcast(sum(corners, np.zeros((), x.dtype)), x.shape)
+    corners = [lax.slice(y, [0] * y.ndim, [1] * y.ndim).astype(x.dtype) for y in arrays if y.size]
+    # XLA would move each corner's reshape out of the sum in turn, and simplify the whole program again after each.
+    sums = (reduce(lax.add, same).reshape(()) for _, same in groupby(sorted(corners, key=np.ndim), np.ndim))
+    unused = lax.broadcast(sum(sums, np.zeros((), x.dtype)), x.shape)
     return lax.select(lax.optimization_barrier(np.False_), unused, x)
 
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -142,6 +144,27 @@ def take(
         return taken
     mask = lax.broadcast_in_dim(valid, taken.shape, tuple(range(axis, axis + valid.ndim)))
     return lax.select(mask, taken, lax.full_like(taken, fill))
+
+
+def sum_of_takes(x: Array, axis: int, positions: np.ndarray, factors: Sequence[Array | None]) -> Array:
+    """The sum of `take(x, axis, positions[i]) * factors[i]`. A factor is flat, and a boolean one selects.
+
+    The terms have their positions first, as XLA rewrites every gather. It would otherwise move its transposes out
+    of the sum one term at a time, and simplify the whole program again after each.
+    """
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (axis,))
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    terms = []
+    for where, factor in zip(positions, factors, strict=True):
+        indices = where.clip(0, x.shape[axis] - 1).astype(np.int32).reshape(-1, 1)
+        term = lax.gather(x, indices, numbers, (*before, 1, *after), mode="promise_in_bounds")
+        if factor is not None:
+            wide = lax.broadcast_in_dim(factor, term.shape, (0,))
+            term = lax.select(wide, term, lax.full_like(term, 0)) if wide.dtype == bool else term * wide
+        terms.append(term)
+    total = reduce(lax.add, terms).reshape(*positions.shape[1:], *before, *after)
+    new = range(positions.ndim - 1)
+    return jnp.moveaxis(total, new, [axis + i for i in new])
 
 
 def along(values: np.ndarray, axis: int, ndim: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funcnn.functional._fusion import stored
-from funcnn.functional._windows import Joint, Sliding, sources, take
+from funcnn.functional._windows import Joint, Sliding, sources, sum_of_takes, take
 
 # All axes go in one pass if rows are this long, the table of positions is this small, and a sum has so few terms.
 _LEAST_CHANNELS, _LARGEST_TABLE, _MOST_TERMS = 16, 2**16, 9
@@ -61,8 +61,7 @@ def _fold(x: Array, index: int, axis: Sliding | Joint) -> Array:
     # Layers that shared these masks would each fuse them in another order, and compile a kernel each.
     # With `x` in it, the barrier is this layer's own.
     x, masks = lax.optimization_barrier((x, [None if row.all() else row for row in valid]))
-    first, *rest = (take(x, index, *term) for term in zip(positions, masks, strict=True))
-    return stored(sum(rest, first))
+    return stored(sum_of_takes(x, index, positions, masks))
 
 
 def _split(x: Array, index: int, sizes: list[int]) -> Array:

@@ -9,7 +9,6 @@ Activations are `(N, H, W, C)`, and weights have PyTorch's layout.
 """
 
 import math
-from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jax import Array, lax
 from funcnn.functional._convolution.dense import summed_over_rows
 from funcnn.functional._convolution.geometry import Geometry, Role
 from funcnn.functional._fusion import stored
-from funcnn.functional._windows import Sliding, take
+from funcnn.functional._windows import Sliding, sum_of_takes
 
 # The points besides infinity, by their number with it. More than six would lose too many digits.
 _POINTS = {4: (0, 1, -1), 5: (0, 0.75, -0.75, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -166,10 +165,6 @@ class _Sparse(NamedTuple):
         # A row with fewer entries repeats one, with the factor 0, so that it fetches no distant NaN.
         positions[:, rows] = self.columns[order]
         positions[turn, rows], factors[turn, rows] = self.columns[order], self.factors[order]
-        axes, terms = tuple(range(index, index + len(self.results))), []
         # Layers that shared these constants would each fuse them in another order, and compile a kernel each.
-        x, own = lax.optimization_barrier((x, list(factors.reshape(-1, *self.results))))
-        for where, factor in zip(positions, own, strict=True):
-            taken = take(x, index, where.reshape(self.results))
-            terms.append(taken * lax.broadcast_in_dim(factor, taken.shape, axes))
-        return reduce(lax.add, terms)
+        x, own = lax.optimization_barrier((x, list(factors)))
+        return sum_of_takes(x, index, positions.reshape(-1, *self.results), own)
