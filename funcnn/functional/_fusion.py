@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -19,12 +20,17 @@ from funcnn.functional._primitives import has_typed_axes, lowering
 
 Hint = Callable[[Array], Array] | None
 
+_called = jax.jit(lax.optimization_barrier)
+
 
 def stored(x: Array) -> Array:
     """`x`, computed once and kept in memory. For use in CPU lowerings.
 
     It passes through a loop that never runs. The loop's state is not a tuple, whose parts XLA would copy.
+    On jax 0.10, a call that XLA may not inline does the same, and needs no kernel of its own. Later it adds copies.
     """
+    if jax.__version_info__ < (0, 11):
+        return set_xla_metadata(_called(x), inlineable=False)
     return lax.while_loop(lambda _: lax.optimization_barrier(np.False_), lax.optimization_barrier, x)
 
 
@@ -39,7 +45,7 @@ def store_gradient(x: Array) -> Array:
 
 
 def computed_once(x: Array) -> Array:
-    """`x`, written to memory for all its readers, and its gradient likewise. Unlike `stored`, it adds no loop."""
+    """`x`, written to memory for all its readers, and its gradient likewise. It adds no loop or call."""
     return _hint.bind(x, value=_unfused, gradient=_unfused)
 
 
