@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from funcnn.functional._convolution.geometry import Geometry, native_padding, reversed_axis, reversed_geometry
-from funcnn.functional._convolution.patches import fold, unfold
+from funcnn.functional._convolution.patches import fold, unfold, unfold_by_channel
 from funcnn.functional._fusion import stored
 from funcnn.functional._windows import Sliding, span
 
@@ -165,8 +165,13 @@ def _keeps_weight_order(positions: int, channels: int, geometry: Geometry) -> bo
 
 def _patches(x: Array, geometry: Geometry, channels: int) -> Array:
     """`(groups, N * positions, window)`."""
-    x = lax.collapse(unfold(_grouped(x, geometry.groups), 2, geometry.axes), 1, -1)
-    return _swap_minor(x, geometry.taps) if _keeps_weight_order(x.shape[1], channels, geometry) else x
+    x, taps = _grouped(x, geometry.groups), geometry.taps
+    if not _keeps_weight_order(x.shape[1] * math.prod(geometry.outputs), channels, geometry):
+        return lax.collapse(unfold(x, 2, geometry.axes), 1, -1)
+    # XLA:CPU transposes quickly only if the new last axis is a power of two long.
+    if taps.bit_count() == 1:
+        return _swap_minor(lax.collapse(unfold(x, 2, geometry.axes), 1, -1), taps)
+    return lax.collapse(unfold_by_channel(x, 2, geometry.axes), 1, -1)
 
 
 def _weight_matrix(w: Array, geometry: Geometry, positions: int) -> Array:

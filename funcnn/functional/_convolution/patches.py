@@ -1,6 +1,6 @@
 """Copying windows out of a channels-last array, and summing them back into one.
 
-Both gather whole rows of channels. XLA:CPU does that at the speed of a copy, several times faster than it
+`unfold` and `fold` gather whole rows of channels. XLA:CPU does that at the speed of a copy, several times faster than it
 concatenates slices or sums padded ones, and one gather compiles faster than an operation for each tap.
 """
 
@@ -25,6 +25,16 @@ def unfold(x: Array, index: int, axes: Sequence[Sliding]) -> Array:
     for along, axis in reversed(list(enumerate(axes, index))):
         x = x if _is_identity(axis) else _unfold(x, along, axis)
     return x
+
+
+def unfold_by_channel(x: Array, index: int, axes: Sequence[Sliding]) -> Array:
+    """`unfold`, with the axes merged into one and `C` becoming `(C, taps)`. For few windows only.
+
+    It gathers from a channels-first copy, which is several times faster than transposing each window.
+    """
+    planes = stored(lax.collapse(x, index, -1).swapaxes(-1, -2))
+    windows = take(planes, index + 1, *Joint(tuple(axes)).taps())
+    return lax.collapse(stored(windows.swapaxes(index, index + 1)), -2)
 
 
 def fold(x: Array, index: int, axes: Sequence[Sliding]) -> Array:
