@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
 import funcnn.functional as F
-from funcnn.functional._convolution import cpu, dense, native, winograd
+from funcnn.functional._convolution import cpu, dense, native, patches, winograd
 from funcnn.functional._convolution.geometry import ROLES, Geometry, others
 from funcnn.functional._windows import Sliding, span
 from tests.catalogue.row import quick_jit
@@ -71,6 +71,12 @@ FORMS = {
     "dense 1-D, narrowing": (Geometry((axis(12, 3, 1, 2, 2),)), 20, 8),
     "dense 3-D": (Geometry((axis(4, 2), axis(3, 3, padding=1), axis(4, 2))), 8, 4),
     "few positions": (Geometry((axis(2, 3, padding=1), axis(1, 3, padding=1))), 3, 40),
+    "few positions, 2×2": (Geometry((axis(3, 2, 2, 1), axis(2, 2))), 3, 40),
+    "few positions, grouped 3-D": (
+        Geometry((axis(2, 3, 1, 1), axis(3, 2, 2), axis(3, 3, 3, 2, 2)), 2),
+        3,
+        40,
+    ),
     "pointwise": (Geometry((axis(5, 1), axis(6, 1, 2))), 4, 6),
     "dense narrow": (Geometry((axis(7, 3, 1, 1, 2), axis(6, 2, 2, 1))), 4, 3),
     "grouped": (Geometry(SQUARE, 3), 2, 4),
@@ -107,6 +113,20 @@ def test_drawn_form_equals_the_plain_one(spatial, groups, inputs, outputs):
     geometry = Geometry(tuple(spatial), groups)
     ours, plain = (partial(all_three, form, geometry) for form in (cpu, native))
     assert_same(ours, plain, arrays(geometry, inputs, outputs))
+
+
+@given(st.lists(axes(), min_size=1, max_size=3))
+def test_patches_by_channel_are_the_transposed_patches(spatial):
+    geometry = Geometry(tuple(spatial))
+
+    def plain(x):
+        return (
+            patches.unfold(x, 1, spatial)
+            .reshape(2, -1, geometry.taps, 3)
+            .mT.reshape(2, -1, 3 * geometry.taps)
+        )
+
+    assert_same(lambda x: patches.unfold_by_channel(x, 1, spatial), plain, normal(2, *geometry.size, 3))
 
 
 def assert_forms(forms, geometry):
@@ -213,6 +233,16 @@ def test_a_narrow_stem_leaves_a_sharded_height_in_place():
 def test_a_narrow_stem_makes_no_patches_of_a_large_image():
     # They would be 147 values a pixel.
     assert scratch_bytes(stem, abstract(1, 3, 1024, 1024)) < 80 * 4 * 1024**2
+
+
+def test_a_narrow_layer_transposes_its_input_and_its_output_gradient_once_each():
+    def both(x, w, g):
+        y, pull = jax.vjp(partial(F.conv2d, padding=1), x, w)
+        return y, pull(g)
+
+    x, w = abstract(4, 16, 12, 12), abstract(16, 16, 3, 3)
+    text = quick_jit(both).lower(x, w, x).compile().as_text()
+    assert len(re.findall(r"f32\[(?:1,)?4,12,12,16\]\S* fusion\(%[xg]\b", text)) == 2
 
 
 def test_a_nan_stays_in_its_image():

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from funcnn.functional._fusion import computed_flat
+from funcnn.functional._fusion import computed_flat, store_value
 from tests.data import normal
-from tests.forms import abstract, collectives
+from tests.forms import abstract, collectives, scratch_bytes
 
 
 def test_a_kernel_computed_flat_keeps_its_values():
@@ -16,3 +16,10 @@ def test_a_kernel_computed_flat_keeps_its_values():
 def test_a_sharded_kernel_is_not_flattened():
     stacked = abstract(3, 32, 32, 3, 3, spec=(None, None, "data"))
     assert not collectives(lambda w: computed_flat(2 * w) + w, stacked)
+
+
+def test_a_stored_value_is_in_memory_once():
+    x = abstract(64, 64)
+    assert scratch_bytes(lambda x: (2 * x)[::2, ::2], x) == 0
+    for keep in (store_value, lambda x: store_value(store_value(x).ravel()).reshape(x.shape)):
+        assert scratch_bytes(lambda x, keep=keep: keep(2 * x)[::2, ::2], x) // (4 * x.size) == 1

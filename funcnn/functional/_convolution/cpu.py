@@ -131,9 +131,6 @@ def compute(
     first, second = (x if role == "weight" else jnp.moveaxis(x, 1, -1) for role, x in operands.items())
     value = form(first.astype(wide), second.astype(wide), geometry).astype(a.dtype)
     if result != "weight":
-        # If the transpose does not cancel, XLA would first copy a product's result, just to reshape it.
-        if form is dense.output_from_patches or (geometry.taps == 1 and not geometry.strided):
-            value = stored(value)
         return jnp.moveaxis(value, -1, 1)
     # An optimizer reads a gradient in several kernels, each of which would transpose it again.
     return stored(value) if geometry.taps > 1 else value

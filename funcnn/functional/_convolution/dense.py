@@ -137,12 +137,12 @@ def weight_from_both_sides(x: Array, y: Array, geometry: Geometry) -> Array:
 
 def _later_taps(x: Array, geometry: Geometry) -> Array:
     """`(groups, N, *spatial, taps * in)`, with the windows along every axis but the first."""
-    return unfold(_grouped(x, geometry.groups), 3, geometry.axes[1:])
+    return unfold(_source(x, geometry.groups), 3, geometry.axes[1:])
 
 
 def _first_taps(y: Array, geometry: Geometry) -> Array:
     """`(groups, N, *spatial, taps * out)`: along the first axis, the outputs that each input reaches."""
-    return unfold(_grouped(y, geometry.groups), 2, [reversed_axis(geometry.axes[0])])
+    return unfold(_source(y, geometry.groups), 2, [reversed_axis(geometry.axes[0])])
 
 
 def _square_matrix(w: Array, geometry: Geometry) -> Array:
@@ -165,7 +165,7 @@ def _keeps_weight_order(positions: int, channels: int, geometry: Geometry) -> bo
 
 def _patches(x: Array, geometry: Geometry, channels: int) -> Array:
     """`(groups, N * positions, window)`."""
-    x, taps = _grouped(x, geometry.groups), geometry.taps
+    x, taps = _source(x, geometry.groups), geometry.taps
     if not _keeps_weight_order(x.shape[1] * math.prod(geometry.outputs), channels, geometry):
         return lax.collapse(unfold(x, 2, geometry.axes), 1, -1)
     # XLA:CPU transposes quickly only if the new last axis is a power of two long.
@@ -190,13 +190,18 @@ def _grouped(x: Array, groups: int) -> Array:
     return x[None] if groups == 1 else jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
 
 
+def _source(x: Array, groups: int) -> Array:
+    """`_grouped`, to copy windows from. Stored before any reshape, `x` is computed once for all its readers."""
+    return _grouped(stored(x) if groups == 1 else x, groups)
+
+
 def _ungrouped(x: Array, batch: int, spatial: tuple[int, ...]) -> Array:
     """From `(groups, ..., C / groups)` to `(N, *spatial, C)`."""
     shape = (batch, *spatial, x.shape[0] * x.shape[-1])
-    if len(x) == 1:
-        return x.reshape(shape)
-    # Fused into the next layer's kernels, the step from a channel to its group keeps them from vectorising.
-    return stored(stored(jnp.moveaxis(x, 0, -2)).reshape(shape))
+    x = x if len(x) == 1 else stored(jnp.moveaxis(x, 0, -2))
+    # Fused into the next layer's kernels, a reshape can keep them from vectorising. Before a transpose that does not
+    # cancel, it would be a copy of its own.
+    return stored(x.reshape(shape))
 
 
 def _product(a: Array, b: Array, contracted: tuple[int, int]) -> Array:

@@ -113,7 +113,8 @@ def _phase_sum(w: Array, y: Array, geometry: Geometry) -> Array:
         for i, view in enumerate(_views(*_padded(y, Geometry(tuple(coarse)), channels)))
     )
     covered = (part.outputs * axis.stride for part, axis in zip(coarse, axes, strict=True))
-    x = stored(reduce(lax.add, terms)).reshape(y.shape[0], *covered, channels)
+    # Stored again, which copies nothing, it is read without the reshape.
+    x = stored(stored(reduce(lax.add, terms)).reshape(y.shape[0], *covered, channels))
     return x[:, *map(slice, geometry.size)]
 
 
