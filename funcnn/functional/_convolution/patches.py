@@ -1,7 +1,7 @@
 """Copying windows out of a channels-last array, and summing them back into one.
 
-`unfold` and `fold` gather whole rows of channels. XLA:CPU does that at the speed of a copy, several times faster than it
-concatenates slices or sums padded ones, and one gather compiles faster than an operation for each tap.
+`unfold` and `fold` gather whole rows of channels. XLA:CPU does that at the speed of a copy, several times faster than
+it concatenates slices or sums padded ones, and one gather compiles faster than an operation for each tap.
 """
 
 import math
