@@ -20,18 +20,10 @@ from funcnn.functional._primitives import has_typed_axes, lowering
 
 Hint = Callable[[Array], Array] | None
 
-_called = jax.jit(lax.optimization_barrier)
-
 
 def stored(x: Array) -> Array:
-    """`x`, computed once and kept in memory. For use in CPU lowerings.
-
-    It passes through a loop that never runs. The loop's state is not a tuple, whose parts XLA would copy.
-    On jax 0.10, a call that XLA may not inline does the same, and needs no kernel of its own. Later it adds copies.
-    """
-    if jax.__version_info__ < (0, 11):
-        return set_xla_metadata(_called(x), inlineable=False)
-    return lax.while_loop(lambda _: lax.optimization_barrier(np.False_), lax.optimization_barrier, x)
+    """`x`, computed once and kept in memory. For use in CPU lowerings."""
+    return _stored.bind(x)
 
 
 def store_value(x: Array) -> Array:
@@ -84,6 +76,23 @@ def _batch_after(operands: Sequence[Array], dims: Sequence[int | None]) -> tuple
     return _after.bind(x, jnp.moveaxis(floor, other, dim)), dim
 
 
+def _lower_stored(context: mlir.LoweringRuleContext, x: Any) -> Any:
+    # On jax 0.10, a loop compiles a kernel of its own and a call does not. But a call adds copies on jax 0.12, and
+    # gathers on a mesh. Inside `shard_map`, which may leave some axes to XLA, the context counts no devices.
+    alone = getattr(context.module_context.axis_context, "num_devices", None) == 1
+    form = _through_call if alone and jax.__version_info__ < (0, 11) else _through_loop
+    return mlir.lower_fun(form, multiple_results=False)(context, x)
+
+
+def _through_call(x: Array) -> Array:
+    return set_xla_metadata(jax.jit(lax.optimization_barrier)(x), inlineable=False)
+
+
+def _through_loop(x: Array) -> Array:
+    """The loop never runs. Its state is not a tuple, whose parts XLA would copy."""
+    return lax.while_loop(lambda _: lax.optimization_barrier(np.False_), lax.optimization_barrier, x)
+
+
 def _stored_flat(x: Array) -> Array:
     return stored(lax.collapse(x, 1)).reshape(x.shape)
 
@@ -120,6 +129,7 @@ _hint: Primitive = _identity(
     mlir.lower_fun(_on_cpu, multiple_results=False),
     lambda g, _, value, gradient: [_hint.bind(g, value=gradient, gradient=value)],
 )
+_stored = _identity("funcnn_stored", _lower_stored, lambda g, _: [g])
 _mark = _identity("funcnn_mark", lambda context, x: [x], lambda g, _: [g])
 _flat = _identity("funcnn_flat", lowering(_stored_flat, _unchanged), lambda g, _: [g])
 _apart: Primitive = _identity(
