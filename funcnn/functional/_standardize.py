@@ -75,7 +75,7 @@ class _Sample(NamedTuple):
         if self.groups is None:
             return means
         # Fused into a large kernel, the step from a channel to its group keeps that kernel from vectorising.
-        grouped = store_gradient(means).reshape(len(means), self.groups, -1)
+        grouped = store_gradient(means).reshape(means.shape[0], self.groups, -1)
         shared = jnp.broadcast_to(grouped.mean(-1, keepdims=True), grouped.shape)
         return store_value(shared.reshape(means.shape))
 

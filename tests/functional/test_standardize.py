@@ -67,3 +67,9 @@ def test_eps_may_differ_between_the_channels_of_a_group(transform):
 
     eps = np.float32([0.1, 0.5, 1, 2]).reshape(4, 1, 1)
     assert_same(transform, lambda x, eps: forms("group")[0](x, None, None, eps), plain, ARGUMENTS[0], eps)
+
+
+def test_group_norm_exports_with_a_symbolic_batch():
+    function, x = jax.jit(gradient(lambda x: F.group_norm(x, 2))), ARGUMENTS[0]
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4, 2, 5"), x.dtype)
+    np.testing.assert_allclose(jax.export.export(function)(symbolic).call(x), function(x), atol=1e-5)
