@@ -17,10 +17,13 @@ from jax.typing import DTypeLike
 
 from funcnn.functional._arguments import plus_bias
 from funcnn.functional._fusion import computed_once, opaque, transposed
+from funcnn.functional._order import gradient_last
 from funcnn.functional._primitives import has_typed_axes, matmul_precision, with_transpose
 
 # Below this many multiply-adds, XLA emits a loop of its own, whatever the form.
 LEAST_WORK = 2**12
+# With more values than this in one array, a layer's gradients gain from running side by side.
+_LARGEST_ORDERED = 2**14
 
 
 def product(x: Array, weight: Array, dtype: DTypeLike | None = None, bias: Array | None = None) -> Array:
@@ -37,6 +40,16 @@ def weight_tangent(x: Array, d_weight: Array, dtype: DTypeLike | None = None) ->
 
 def _pays(x: Array, weight: Array) -> bool:
     return weight.ndim == 2 and x.size * len(weight) >= LEAST_WORK and not has_typed_axes(x, weight)
+
+
+def _order_pays(*arrays: Array) -> bool:
+    """Whether the weight's gradient should wait for the input's, which is the last to read the weight.
+
+    Otherwise, before jax 0.12, a step that updates its weights in place starts by copying them. Given over eight
+    such kernels at once, XLA wakes more threads, which costs a small network more than they gain.
+    """
+    small = all(isinstance(x.size, int) and x.size <= _LARGEST_ORDERED for x in arrays)
+    return small and jax.__version_info__ < (0, 12)
 
 
 def _turns_input(x: Array, outputs: int) -> bool:
@@ -62,6 +75,8 @@ def _tuned_jvp(
     turns_input = _turns_input(x, len(weight))
     x = computed_once(x) if moves and turns_input else x
     y = _biased(x, weight, bias, dtype)
+    if moves and not isinstance(dx, SymbolicZero) and _order_pays(x, weight, y):
+        d_weight, dx = gradient_last(d_weight, dx)
     parts = [weight_tangent(x, d_weight, dtype)] if moves else []
     if not isinstance(dx, SymbolicZero):
         parts.append(_plain(dx, weight, dtype))

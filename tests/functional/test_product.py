@@ -47,6 +47,28 @@ def test_any_of_input_weight_and_bias_may_be_the_ones_that_train(moving):
         np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+def test_a_small_network_updates_its_weights_without_copying_them():
+    def loss(weights, x):
+        for weight in weights:
+            x = jax.nn.relu(F.linear(x, weight))
+        return x.sum()
+
+    def step(weights, x):
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x))
+
+    compiled = jax.jit(step, donate_argnums=0).lower([abstract(32, 32)] * 4, abstract(16, 32)).compile()
+    assert " copy(" not in compiled.as_text().split("ENTRY")[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "small"),
+    [(128, 128, 128, True), (512, 64, 2, False), (2, 256, 256, False), (512, 2, 64, False)],
+)
+def test_only_a_small_layer_orders_its_gradients(rows, inputs, outputs, small):
+    traced = jax.jit(gradient(F.linear)).trace(abstract(rows, inputs), abstract(outputs, inputs))
+    assert ("funcnn_ordered" in str(traced.jaxpr)) == (small and jax.__version_info__ < (0, 12))
+
+
 def test_runs_without_jit():
     x, weight = normal(4, 3, 2), normal(12, 2)
     y, tangent = jax.jvp(lambda weight: F.linear(x, weight), (weight,), (weight,))
