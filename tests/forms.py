@@ -40,10 +40,21 @@ def assert_same(transform, tuned, plain, *args, tol=1e-4):
     def both(*args):
         return [TRANSFORMS[transform](function)(*args) for function in (tuned, plain)]
 
-    actual, expected = jax.jit(both, compiler_options=COMPILE_QUICKLY)(*args)
+    assert_same_values(*jax.jit(both, compiler_options=COMPILE_QUICKLY)(*args), tol)
+
+
+def assert_same_values(actual, expected, tol=1e-4):
+    """Asserts that two trees agree to within `tol` of each leaf's largest value, or of 1."""
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
         np.testing.assert_allclose(ours, theirs, atol=tol * np.abs(theirs).max(initial=1), equal_nan=False)
+
+
+def assert_exports(function, shape, x, *others):
+    """Asserts that `function` gives the same results if it is exported for an `x` of this symbolic shape."""
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), x.dtype)
+    exported = jax.export.export(jax.jit(function))(like, *others)
+    assert_same_values(exported.call(x, *others), jax.jit(function)(x, *others))
 
 
 def abstract(*shape, dtype=jnp.float32, spec=None):

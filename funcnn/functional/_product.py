@@ -39,7 +39,10 @@ def weight_tangent(x: Array, d_weight: Array, dtype: DTypeLike | None = None) ->
 
 
 def _pays(x: Array, weight: Array) -> bool:
-    return weight.ndim == 2 and x.size * len(weight) >= LEAST_WORK and not has_typed_axes(x, weight)
+    if weight.ndim != 2 or has_typed_axes(x, weight):
+        return False
+    work = x.size * weight.shape[0]
+    return not isinstance(work, int) or work >= LEAST_WORK
 
 
 def _order_pays(*arrays: Array) -> bool:
@@ -55,6 +58,8 @@ def _order_pays(*arrays: Array) -> bool:
 def _turns_input(x: Array, outputs: int) -> bool:
     """Whether transposing `x`, and then the result, moves less than transposing the output's gradient."""
     rows = math.prod(x.shape[:-1])
+    if not isinstance(rows, int):  # A symbolic batch counts as large.
+        return x.shape[-1] < outputs
     return (rows + outputs) * x.shape[-1] < rows * outputs
 
 

@@ -106,7 +106,7 @@ def _times(x: Array, matrix: Array) -> Array:
 
 
 def _recurrent_product(h: Array, weight: Array) -> Array:
-    if h.ndim < 2 or len(h) > SMALL_BATCH:
+    if h.ndim < 2 or not isinstance(h.shape[0], int) or len(h) > SMALL_BATCH:
         return project(h, weight)
     # XLA:CPU repacks a transposed right operand at every step, so that had better be the state.
     return computed_once(opaque(product(weight, h, accumulator(h.dtype))).T)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import funcnn.functional as F
 from funcnn.functional import _product
 from tests.data import normal
-from tests.forms import TRANSFORMS, abstract, assert_same, collectives, gradient
+from tests.forms import TRANSFORMS, abstract, assert_exports, assert_same, collectives, gradient
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -67,6 +67,12 @@ def test_a_small_network_updates_its_weights_without_copying_them():
 def test_only_a_small_layer_orders_its_gradients(rows, inputs, outputs, small):
     traced = jax.jit(gradient(F.linear)).trace(abstract(rows, inputs), abstract(outputs, inputs))
     assert ("funcnn_ordered" in str(traced.jaxpr)) == (small and jax.__version_info__ < (0, 12))
+
+
+@pytest.mark.parametrize("outputs", [2, 12])
+def test_exports_with_a_symbolic_batch(outputs, monkeypatch):
+    monkeypatch.setattr(_product, "LEAST_WORK", 2**12)
+    assert_exports(TRANSFORMS["grad"](F.linear), "b, 3", normal(4, 3), normal(outputs, 3))
 
 
 def test_runs_without_jit():

@@ -13,7 +13,7 @@ import funcnn as fn
 import funcnn.functional as F
 from funcnn.functional import _recurrence
 from tests.data import normal
-from tests.forms import TRANSFORMS, abstract, assert_same, collectives, gradient
+from tests.forms import TRANSFORMS, abstract, assert_exports, assert_same, collectives, gradient
 
 X = normal(4, 3, 2)
 GATES = {"rnn": 1, "gru": 3, "lstm": 4}
@@ -243,3 +243,8 @@ def test_the_loop_runs_inside_shard_map(split):
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, np.concatenate([b, b]), atol=1e-5), twice, expected
     )
+
+
+@pytest.mark.parametrize("kind", GATES)
+def test_exports_with_a_symbolic_batch(kind):
+    assert_exports(TRANSFORMS["grad"](forms(kind)[0]), "4, b, 2", X, weights(kind, 3))
