@@ -32,7 +32,9 @@ def _unchanged(*arrays: Any, waits: bool) -> Sequence[Any]:
 
 
 def _on_cpu(x: Array, *others: Array, waits: bool) -> Sequence[Array]:
-    return seeming_to_read(others, x) if waits else x, *others
+    # After `gradient_last`, `vmap` can still add a mesh axis, or a symbolic size that may be 0.
+    can_wait = not has_typed_axes(x, *others) and all(isinstance(y.size, int) for y in others)
+    return seeming_to_read(others, x) if waits and can_wait else x, *others
 
 
 def _on_nonzero(arrays: Sequence[Any], waits: bool) -> list[Any]:
@@ -58,7 +60,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], *, waits: bool
 
 
 def _prune(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
-    """Drops the arrays that nothing else reads. On jax 0.10, pruning does not reach into a `while_loop`."""
+    """Drops the arrays that nothing else reads. Before jax 0.12, pruning does not reach into a `while_loop`."""
     equation = arguments[-1]  # jax 0.12 passes one more argument before it.
     inputs, outputs = (list(compress(each, used)) for each in (equation.invars, equation.outvars))
     params = {"waits": equation.params["waits"] and used[0] and len(inputs) > 1}

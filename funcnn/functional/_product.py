@@ -39,9 +39,9 @@ def weight_tangent(x: Array, d_weight: Array, dtype: DTypeLike | None = None) ->
 
 
 def _pays(x: Array, weight: Array) -> bool:
-    if weight.ndim != 2 or has_typed_axes(x, weight):
+    if weight.ndim != 2 or not isinstance(weight.size, int) or has_typed_axes(x, weight):
         return False
-    work = x.size * weight.shape[0]
+    work = x.size * len(weight)
     return not isinstance(work, int) or work >= LEAST_WORK
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from funcnn.functional._order import gradient_last
 from tests.data import normal
-from tests.forms import TRANSFORMS, abstract, assert_same, gradient
+from tests.forms import TRANSFORMS, abstract, assert_exports, assert_same, assert_same_values, gradient
 
 ARGS = normal(4, 2), normal(2, 6, seed=1), normal(6, seed=2)
 
@@ -46,6 +46,20 @@ def test_a_nan_in_another_gradient_stays_there():
 
 def test_an_empty_array_is_not_waited_for():
     assert_same("grad", ordered, plain, normal(4, 0), normal(0, 6), normal(6))
+
+
+def test_a_mapped_axis_may_have_a_symbolic_size_that_can_be_0():
+    mapped = jax.vmap(gradient(ordered), (None, 0, None))
+    assert_exports(lambda ws: mapped(ARGS[0], ws[1:], ARGS[2]), "b, 2, 6", normal(3, 2, 6))
+
+
+def test_only_the_cotangents_may_have_an_explicit_axis():
+    def pull(x, w, b):
+        return jax.vjp(lambda *args: tuple(gradient_last(*args)), *ARGS)[1]((x, w, b))
+
+    mesh = jax.make_mesh((1,), ("a",), (jax.sharding.AxisType.Explicit,))
+    stacked = jax.device_put([x[None] for x in ARGS], jax.NamedSharding(mesh, jax.P("a")))
+    assert_same_values(jax.jit(jax.vmap(pull))(*stacked), stacked)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])

@@ -75,6 +75,11 @@ def test_exports_with_a_symbolic_batch(outputs, monkeypatch):
     assert_exports(TRANSFORMS["grad"](F.linear), "b, 3", normal(4, 3), normal(outputs, 3))
 
 
+@pytest.mark.parametrize("shape", ["b, 3", "4, d"])
+def test_exports_with_a_symbolic_weight(shape):
+    assert_exports(gradient(lambda x: F.linear(x, x)), shape, normal(4, 3))
+
+
 def test_runs_without_jit():
     x, weight = normal(4, 3, 2), normal(12, 2)
     y, tangent = jax.jvp(lambda weight: F.linear(x, weight), (weight,), (weight,))
