@@ -144,6 +144,14 @@ def test_lowers_to_cudnn_where_it_applies(pretended_cudnn, platform, dtype, size
     assert ("dot_general" in text) != applies
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_without_cudnn_accelerators_get_six_bare_products(platform):
+    traced = jax.jit(gradient(causal)).trace(*[abstract(2, 4, 64, 16)] * 3)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("stablehlo.dot_general") == 6
+    assert "barrier" not in text and "while" not in text
+
+
 @pytest.mark.gpu
 def test_cudnn_runs_and_agrees_with_the_plain_form():
     arrays = inputs(256, 256, 64, jnp.bfloat16)

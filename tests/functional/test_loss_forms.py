@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import funcnn as fn
 import funcnn.functional as F
@@ -64,6 +66,18 @@ def test_linear_cross_entropy_keeps_every_transform(transform):
         return -jax.nn.log_softmax(x @ weight.T + bias)[[0, 1, 3, 4], [0, 3, 1, 1]].mean()
 
     assert_same(transform, tuned, plain, normal(5, 3), normal(4, 3), normal(4))
+
+
+@given(st.integers(1, 40), st.integers(1, 300), st.sampled_from([0.0, 0.1]))
+def test_cross_entropy_of_any_shape_equals_the_plain_form(rows, classes, smoothing):
+    target = ids(classes, rows)
+
+    def plain(x):
+        shares = (1 - smoothing) * jax.nn.one_hot(target, classes) + smoothing / classes
+        return -(shares * jax.nn.log_softmax(x)).sum(1).mean()
+
+    tuned = partial(F.cross_entropy, target=target, label_smoothing=smoothing)
+    assert_same("grad", tuned, plain, normal(rows, classes))
 
 
 def test_cross_entropy_and_its_gradient_overwrite_the_logits():

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import funcnn.functional as F
 from funcnn.functional._standardize import standardize
@@ -34,6 +36,14 @@ def forms(name):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_a_norm_keeps_every_transform(transform, name):
     assert_same(transform, *forms(name), *ARGUMENTS)
+
+
+@given(
+    st.sampled_from(list(NORMS)), st.integers(1, 4), st.integers(1, 20), st.integers(1, 9), st.integers(2, 9)
+)
+def test_any_shape_equals_the_plain_form(name, batch, pairs, height, width):
+    weight, bias = (normal(1, 2 * pairs, 1, 1, seed=seed) for seed in (1, 2))
+    assert_same("grad", *forms(name), normal(batch, 2 * pairs, height, width), weight, bias, ARGUMENTS[3])
 
 
 @pytest.mark.parametrize("missing", [(1,), (2,), (1, 2)])

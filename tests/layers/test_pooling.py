@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 import funcnn.functional as F
 from tests.catalogue.row import quick_jit
 from tests.data import ids, normal
+from tests.forms import assert_same
 from tests.oracle import Layer, assert_layer_refused, compare_function, compare_layer
 
 
@@ -67,6 +69,23 @@ def poolings(draw, family):
 @given(data=st.data())
 def test_drawn_layer_matches_pytorch_or_both_refuse(family, data):
     compare_layer(*data.draw(poolings(family)), may_refuse=True, jit=quick_jit)
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@given(st.integers(1, 4), st.integers(1, 3), st.booleans(), st.integers(4, 9), st.integers(4, 9))
+def test_drawn_windows_equal_the_plain_form(kind, kernel, stride, padded, height, width):
+    padding = kernel // 2 * padded
+    window = (1, kernel, kernel), (1, stride, stride), [(0, 0), (padding, padding), (padding, padding)]
+
+    def tuned(x):
+        return getattr(F, f"{kind}_pool2d")(x, kernel, stride, padding)
+
+    def plain(x):
+        if kind == "max":
+            return jax.lax.reduce_window(x, -np.inf, jax.lax.max, *window)
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, *window) / kernel**2
+
+    assert_same("grad", tuned, plain, normal(2, height, width))
 
 
 def test_functions_take_pytorchs_positional_arguments():
