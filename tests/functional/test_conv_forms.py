@@ -163,6 +163,24 @@ def test_two_sided_forms_equal_the_plain_one(spatial, groups):
     assert_forms(forms, geometry)
 
 
+@given(axes(), axes(), st.sampled_from([4, 8, 12]))
+def test_quarters_of_the_groups_equal_the_plain_form(down, across, groups):
+    geometry = Geometry((axis(down.size, down.kernel, 1, down.padding, down.dilation), across), groups)
+    forms = (dense.input_from_both_sides, dense.weight_from_both_sides, dense.output_from_both_sides)
+    assert_forms([partial(cpu._in_quarters, *pair) for pair in zip(forms, ROLES, strict=True)], geometry)
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "spec", "products"),
+    [(4, 32, None, 12), (2, 32, None, 3), (4, 34, None, 3), (4, 32, ["data"], 3)],
+    ids=["large", "small", "uneven", "on a mesh"],
+)
+def test_a_large_grouped_layer_runs_in_quarters_on_one_device(batch, groups, spec, products):
+    x, w = abstract(batch, 8 * groups, 16, 16, spec=spec), abstract(8 * groups, 8, 3, 3)
+    lowered = jax.jit(with_gradients(partial(F.conv2d, padding=1, groups=groups))).lower(x, w)
+    assert lowered.as_text().count("stablehlo.dot_general") == products
+
+
 @given(axes(), axes())
 def test_images_side_by_side_equal_the_plain_form(down, across):
     forms = (dense.input_by_folding, dense.weight_from_patches, dense.output_side_by_side)

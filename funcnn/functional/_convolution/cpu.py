@@ -35,11 +35,14 @@ def choose(
     positions = batch * math.prod(geometry.outputs) if isinstance(batch, int) else math.inf
     direct = geometry.groups == 1 and geometry.taps > 1 and positions >= 4 * outputs
     if positions >= outputs and _both_sides_pay(result, geometry, inputs, outputs):
-        return {
+        form = {
             "output": dense.output_from_both_sides,
             "input": dense.input_from_both_sides,
             "weight": dense.weight_from_both_sides,
         }[result]
+        # A quarter's copies of a large image stay in the cache more often.
+        large = isinstance(positions, int) and positions * weight[0] >= 2**18
+        return partial(_in_quarters, form, result) if alone and large and geometry.groups % 4 == 0 else form
 
     if result == "output":
         # The library has no fast kernel for a window of a few values.
@@ -55,6 +58,16 @@ def choose(
         bands = alone and _bands_side_by_side(reversed_geometry(geometry), batch, outputs, inputs)
         return partial(dense.input_side_by_side, bands=bands) if bands else dense.input_direct
     return dense.weight_from_patches
+
+
+def _in_quarters(form: Form, result: Role, a: Array, b: Array, geometry: Geometry) -> Array:
+    """`form` on a quarter of the groups at a time. For one device only."""
+    axis = {"input": -1, "weight": 0, "output": -1}
+    firsts, seconds = (jnp.split(x, 4, axis[role]) for x, role in zip((a, b), others(result), strict=True))
+    quarter = geometry._replace(groups=geometry.groups // 4)
+    parts = [form(first, second, quarter) for first, second in zip(firsts, seconds, strict=True)]
+    joined = jnp.concatenate(parts, axis[result])
+    return joined if result == "weight" else stored(joined)
 
 
 def _both_sides_pay(result: Role, geometry: Geometry, inputs: int, outputs: int) -> bool:
