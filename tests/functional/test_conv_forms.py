@@ -181,6 +181,13 @@ def test_a_large_grouped_layer_runs_in_quarters_on_one_device(batch, groups, spe
     assert lowered.as_text().count("stablehlo.dot_general") == products
 
 
+def test_a_large_grouped_layer_leaves_channels_that_shard_map_does_not_map():
+    x, w = abstract(8, 32, 32, 64, spec=["data", "model"]), abstract(32, 4, 3, 3, spec=["model"])
+    specs = {"in_specs": (P("data"), P()), "out_specs": P("data"), "axis_names": {"data"}}
+    mapped = jax.shard_map(partial(F.conv2d, padding=1, groups=8), mesh=x.sharding.mesh, **specs)
+    assert not collectives(mapped, x, w)
+
+
 @given(axes(), axes())
 def test_images_side_by_side_equal_the_plain_form(down, across):
     forms = (dense.input_by_folding, dense.weight_from_patches, dense.output_side_by_side)

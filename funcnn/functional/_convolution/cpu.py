@@ -12,7 +12,7 @@ from funcnn.core.precision import accumulator
 from funcnn.functional._convolution import dense, depthwise, winograd
 from funcnn.functional._convolution.geometry import Geometry, Role, others, reversed_geometry
 from funcnn.functional._fusion import stored
-from funcnn.functional._primitives import matmul_precision
+from funcnn.functional._primitives import has_typed_axes, matmul_precision
 
 Form = Callable[[Array, Array, Geometry], Array]
 """Takes two of input, weight and output and gives the third. Activations have their channels last."""
@@ -62,6 +62,8 @@ def choose(
 
 def _in_quarters(form: Form, result: Role, a: Array, b: Array, geometry: Geometry) -> Array:
     """`form` on a quarter of the groups at a time. For one device only."""
+    if has_typed_axes(a, b):  # A `shard_map` may leave the channels to XLA.
+        return form(a, b, geometry)
     axis = {"input": -1, "weight": 0, "output": -1}
     firsts, seconds = (jnp.split(x, 4, axis[role]) for x, role in zip((a, b), others(result), strict=True))
     quarter = geometry._replace(groups=geometry.groups // 4)
