@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
 import funcnn.functional as F
-from funcnn.functional._convolution import cpu, dense, native, patches, winograd
+from funcnn.functional._convolution import cpu, dense, native, patches, primitive, winograd
 from funcnn.functional._convolution.geometry import ROLES, Geometry, others
 from funcnn.functional._windows import Sliding, span
 from tests.catalogue.row import quick_jit
@@ -426,6 +426,26 @@ def test_accelerators_get_the_native_convolution(platform, f, weight):
     operations = lowered_operations(f, platform, normal(2, 8, 6, 6), normal(*weight))
     assert operations.count("convolution") == 3
     assert not {"dot_general", "gather", "slice", "while"} & set(operations)
+
+
+@pytest.mark.parametrize("groups", [2, 8])
+def test_an_accelerators_grouped_weight_gradient_is_summed_once_on_a_mesh_of_two_axes(groups):
+    geometry = Geometry(SQUARE, groups)
+    values = arrays(geometry, 8 // groups, 8 // groups)
+    pair = values["input"], values["output"]
+    form = jax.jit(partial(primitive._on_accelerator, "weight", geometry))
+    split = jax.device_put(pair, abstract(2, spec=["data"]).sharding)
+    np.testing.assert_allclose(form(*split), native.compute("weight", geometry, *pair), atol=1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("shape", [(4, 1), (2, 2)], ids=str)
+def test_only_a_mesh_of_two_axes_loses_the_native_grouped_weight_gradient(shape, platform):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], shape), ("data", "model"))
+    x = abstract(4, 8, 6, 6).update(sharding=NamedSharding(mesh, P("data")))
+    operations = lowered_operations(partial(F.conv2d, groups=2), platform, x, abstract(8, 4, 3, 3))
+    replaced = shape == (2, 2) and jax.__version_info__ < (0, 12, 1)
+    assert operations.count("convolution") == 3 - replaced
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -77,6 +77,17 @@ def _batch(
     return joined.reshape(*shape[:axis], count, *shape[axis:]), axis
 
 
+def _on_accelerator(result: Role, geometry: Geometry, a: Array, b: Array) -> Array:
+    """The native form, unless XLA would partition it wrongly.
+
+    Before jax 0.12.1, it sums a grouped weight gradient over mesh axes that only replicate the batch, too.
+    """
+    meshes = (jax.typeof(x).sharding.mesh for x in (a, b))
+    several_axes = any(sum(mesh.shape[axis] > 1 for axis in mesh.auto_axes) > 1 for mesh in meshes)
+    wrong = result == "weight" and geometry.groups > 1 and several_axes and jax.__version_info__ < (0, 12, 1)
+    return (cpu if wrong else native).compute(result, geometry, a, b)
+
+
 def _lowered(compute: Callable[..., Array], alone: bool = False) -> Callable[..., Array]:
     def lowered(
         a: Array, b: Array, *, result: Role, geometry: Geometry, precision: str | None, backward: bool
@@ -97,7 +108,7 @@ ad.defjvp(
 )
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, mlir.lower_fun(_lowered(native.compute), multiple_results=False))
+mlir.register_lowering(_primitive, mlir.lower_fun(_lowered(_on_accelerator), multiple_results=False))
 mlir.register_lowering(
     _primitive, lowering(_lowered(cpu.compute, alone=True), _lowered(cpu.compute)), platform="cpu"
 )
