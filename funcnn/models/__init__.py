@@ -3,8 +3,9 @@
 from funcnn.models.adapters import load_adapter, save_adapter
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config
+from funcnn.models.export import save_pretrained
 from funcnn.models.generation import generate
-from funcnn.models.pretrained import from_pretrained, save_pretrained
+from funcnn.models.pretrained import from_pretrained
 from funcnn.models.registry import from_config
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""From a transformers or timm folder to a model and its arrays, and back."""
+"""From a transformers or timm folder to a model and its arrays."""
 
 import json
 import os
@@ -10,45 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
 from funcnn import checkpoint
-from funcnn.checkpoint.files import atomic_write, local_path, make_folder, parse_json, read_json, write_json
-from funcnn.checkpoint.processes import together
+from funcnn.checkpoint.files import local_path, parse_json, read_json
 from funcnn.core import Module, replace
 from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing, matches
 from funcnn.core.slots import entries
-from funcnn.layers.lora import adapters_of, merge_lora
-from funcnn.models import resnet
+from funcnn.models.companions import COMPANIONS, read_companions
 from funcnn.models.config import Config
 from funcnn.models.family import Family
 from funcnn.models.generation import GENERATION_CONFIG, generation_options
 from funcnn.models.registry import Architecture, choose, family_of
 from funcnn.sharding import Plan, parallelize
 
-# The files that travel with a model: its tokenizer, its image processor and how it generates.
-_COMPANIONS = (
-    GENERATION_CONFIG,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "preprocessor_config.json",
-)
 _WRAPPED = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
@@ -79,7 +57,7 @@ def from_pretrained(
         revision: A branch, tag or commit on the Hub.
         rng: The key that initialises a new head. By default `jax.random.key(0)`.
     """
-    folder = checkpoint.resolve(source, revision=revision, files=("config.json", *_COMPANIONS), weights=False)
+    folder = checkpoint.resolve(source, revision=revision, files=("config.json", *COMPANIONS), weights=False)
     # Whatever is wrong with the configuration shows before the weights are downloaded.
     build, chosen = choose(_overridden(_read_config(folder, source), config or {}), architecture, num_labels)
     model = _built(build, chosen)
@@ -112,49 +90,6 @@ def from_pretrained(
     return model, params, state
 
 
-def save_pretrained(
-    folder: str | os.PathLike[str],
-    model: Module,
-    params: Tree,
-    state: Tree | None = None,
-    *,
-    max_shard_size: int | str = "5GB",
-) -> None:
-    """Writes a folder that transformers or timm opens, and `from_pretrained` too.
-
-    It holds the weights, `config.json`, the generation configuration and the source's tokenizer files. LoRA
-    adapters are merged into the weights. With several processes, all of them must call this.
-
-    Args:
-        folder: Where to write. It is made if need be.
-        model: A model that keeps its `Config` as `config`, in any form: tensor-parallel, FP8 or with adapters.
-        params: Its parameters.
-        state: Its buffers.
-        max_shard_size: Past this size the weights are written as shards with an index.
-    """
-    config = getattr(model, "config", None)
-    if not isinstance(config, Config):
-        raise TypeError(
-            f"save_pretrained needs the model's Config, and {type(model).__name__} keeps none. Set "
-            "self.config = config in __init__, or write the weights alone with fn.checkpoint.save."
-        )
-    if adapters_of(model):
-        model, params = merge_lora(model, params)
-    folder, family = local_path(folder), family_of(config)
-    if family is not resnet.TIMM:
-        # transformers casts the weights to the dtype that the configuration names.
-        config = config.without("torch_dtype").with_(dtype=_main_dtype(params))
-
-    weights = folder / "model.safetensors"
-    checkpoint.save(
-        weights, model, params, state, family.file_key, max_shard_size=max_shard_size, aliases=False
-    )
-    with together("save_pretrained"):
-        if jax.process_index() == 0:
-            _write_companions(folder, config, generates=hasattr(model, "prefill"))
-            write_json(folder / "config.json", dict(config), "configuration", indent=2)
-
-
 def _read_config(folder: Path, source: object) -> Config:
     if not folder.is_dir():
         raise NotADirectoryError(
@@ -165,9 +100,7 @@ def _read_config(folder: Path, source: object) -> Config:
             f"{source} has no config.json. For weights alone use fn.checkpoint.load, and for LoRA adapters "
             "fn.models.load_adapter."
         )
-    paths = [path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file()]
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return Config(read_json(folder / "config.json", "configuration"), files, str(source))
+    return Config(read_json(folder / "config.json", "configuration"), read_companions(folder), str(source))
 
 
 def _overridden(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -234,20 +167,3 @@ def _renamer(family: Family, keys: Collection[str]) -> Callable[[str], str | Non
         return None if _matching([key], spare) else translated.get(key, key)
 
     return rename
-
-
-def _main_dtype(params: Mapping[str, Any]) -> str:
-    """The dtype that holds all the parameters exactly."""
-    dtypes = {leaf.dtype for leaf in jax.tree.leaves(params) if jnp.issubdtype(leaf.dtype, jnp.floating)}
-    return str(dtypes.pop()) if len(dtypes) == 1 else "float32"
-
-
-def _write_companions(folder: Path, config: Config, generates: bool) -> None:
-    for name, content in config.files.items():
-        if generates or name != GENERATION_CONFIG:
-            make_folder((folder / name).parent)
-            with atomic_write(folder / name) as file:
-                file.write(content)
-    if generates and GENERATION_CONFIG not in config.files:
-        options = {name: value for name, value in generation_options(config).items() if value is not None}
-        write_json(folder / GENERATION_CONFIG, options, "generation configuration", indent=2)
