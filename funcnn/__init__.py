@@ -2,7 +2,7 @@
 
 from funcnn import checkpoint, fp8, functional, init, interop, models, optim, sharding
 from funcnn.core import Buffer, Module, Param, autocast, eval_mode, freeze, replace
-from funcnn.core.cpu import configure_cpu
+from funcnn.kernels.cpu.configure import configure_cpu
 from funcnn.layers import (
     CELU,
     ELU,
@@ -130,6 +130,7 @@ from funcnn.layers import (
     merge_lora,
     summary,
 )
+from funcnn.ops.dispatch import reference_kernels
 from funcnn.train import TrainState, eval_step, train_step
 
 __all__ = [
@@ -273,6 +274,7 @@ __all__ = [
     "merge_lora",
     "models",
     "optim",
+    "reference_kernels",
     "replace",
     "sharding",
     "summary",

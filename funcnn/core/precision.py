@@ -26,6 +26,21 @@ def product_input(x: ArrayLike, name: str = "input") -> Array:
     return array if autocast_dtype.value is None else array.astype(autocast_dtype.value)
 
 
+def product_operands(**operands: ArrayLike) -> list[Array]:
+    """The operands of a matmul or convolution in the dtype that it computes in: `autocast`'s, or their common one."""
+    arrays = [floating(x, name) for name, x in operands.items()]
+    dtype = jnp.result_type(*arrays) if autocast_dtype.value is None else autocast_dtype.value
+    return [x.astype(dtype) for x in arrays]
+
+
+def product_precision(dtype: DTypeLike) -> str:
+    """The `precision` of a product of `dtype` operands. Left alone, a GPU or TPU rounds float32 to fewer bits."""
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    if jnp.finfo(dtype).bits < 32 and chosen in (None, "highest"):
+        return "default"
+    return chosen or "highest"
+
+
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
     """The dtype that sums of `dtype` accumulate in: float32, or float64 for float64."""
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)

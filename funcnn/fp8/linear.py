@@ -17,10 +17,10 @@ from funcnn.core.selection import Where, select
 from funcnn.fp8.product import BLOCK, Operand, product
 from funcnn.fp8.rounding import largest
 from funcnn.fp8.tensor import WEIGHT_DTYPES, Scaled, check_dtype
-from funcnn.functional._arguments import plus_bias
 from funcnn.functional.linear import check_features
 from funcnn.layers import Linear
 from funcnn.layers.layouts import AxisLayout, Fused
+from funcnn.ops.linear import plus_bias
 
 Recipe = Literal["tensorwise", "rowwise", "blockwise", "delayed"]
 

@@ -17,16 +17,6 @@ def widened(x: ArrayLike, name: str = "input") -> tuple[Array, jnp.dtype]:
     return array.astype(accumulator(array.dtype)), array.dtype
 
 
-def plus_bias(y: Array, bias: Array) -> Array:
-    """`y + bias` in the dtype of `y`.
-
-    The gradient of a broadcast is summed in the dtype of the addition, and a bfloat16 sum stops growing
-    after a few hundred terms. So the addition is done in at least float32.
-    """
-    wide, dtype = widened(y)
-    return (wide + bias.astype(dtype).astype(wide.dtype)).astype(dtype)
-
-
 def magnitude(x: Array) -> Array:
     """`abs(x)` with PyTorch's slope of 0 at zero, where that of `jnp.abs` is 1."""
     return x * jnp.sign(x)

@@ -17,7 +17,7 @@ from jax import Array, lax
 from funcnn.functional._layout import note_image, prefers_channels_last
 from funcnn.functional._pool_axis import Window, axis_max, collect, lowest
 from funcnn.functional._primitives import has_explicit_sharding
-from funcnn.functional._windows import Sliding
+from funcnn.ops.windows import Sliding
 
 Windows = tuple[Window, ...]
 """One entry for each trailing axis."""

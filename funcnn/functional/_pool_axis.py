@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from funcnn.functional._fusion import stored
 from funcnn.functional._primitives import primitive
-from funcnn.functional._windows import Adaptive, Sliding, along, sources, span, take
+from funcnn.ops.windows import Adaptive, Sliding, along, sources, span, take
 
 Window = Sliding | Adaptive
 

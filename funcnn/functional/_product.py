@@ -15,10 +15,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
-from funcnn.functional._arguments import plus_bias
 from funcnn.functional._fusion import computed_once, opaque, transposed
 from funcnn.functional._order import gradient_last
 from funcnn.functional._primitives import has_typed_axes, matmul_precision, with_transpose
+from funcnn.ops.linear import plus_bias
 
 # Below this many multiply-adds, XLA emits a loop of its own, whatever the form.
 LEAST_WORK = 2**12

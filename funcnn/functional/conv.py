@@ -4,12 +4,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from funcnn.core.precision import floating, product_input
-from funcnn.functional._arguments import plus_bias
 from funcnn.functional._convolution.geometry import Geometry
 from funcnn.functional._convolution.primitive import convolution
 from funcnn.functional._layout import channels_last, is_image
-from funcnn.functional._windows import Size, Sliding, check_rank, per_axis, span
+from funcnn.functional._windows import Size, check_rank, per_axis
 from funcnn.functional.norm import check_channels
+from funcnn.ops.linear import plus_bias
+from funcnn.ops.windows import Sliding, span
 
 
 def conv1d(

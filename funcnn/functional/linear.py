@@ -3,19 +3,18 @@
 from jax import Array
 from jax.typing import ArrayLike
 
-from funcnn.core.precision import floating, product_input
-from funcnn.functional._product import product
+from funcnn.core.precision import floating, product_operands
+from funcnn.ops import linear as ops
 
 
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
     """`input @ weight.T + bias`, from `(..., in)` to `(..., out)`, with `weight` of shape `(out, in)`."""
-    x = product_input(input)
-    weight = floating(weight, "weight").astype(x.dtype)
+    x, weight = product_operands(input=input, weight=weight)
     if weight.ndim not in (1, 2):
         raise ValueError(f"expected a weight of shape (out, in), got {weight.shape}.")
     check_features(x, weight.shape[-1])
     shape = (*x.shape[:-1], *weight.shape[:-1])
-    return product(x, weight, bias=None if bias is None else _checked_bias(bias, shape))
+    return ops.linear(x, weight, None if bias is None else _checked_bias(bias, shape))
 
 
 def _checked_bias(bias: ArrayLike, shape: tuple[int, ...]) -> Array:

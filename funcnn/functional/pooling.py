@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from funcnn.core.precision import accumulator, floating
 from funcnn.functional._pool import window_argmax, window_max, window_sum
-from funcnn.functional._windows import Adaptive, Size, Sliding, check_rank, per_axis, span
+from funcnn.functional._windows import Size, check_rank, per_axis
+from funcnn.ops.windows import Adaptive, Sliding, span
 
 OutputSize = int | Sequence[int | None] | None
 """One size for every spatial dimension, or one each. `None` keeps the input's."""

@@ -17,7 +17,7 @@ import funcnn as fn
 import funcnn.functional as F
 from funcnn.functional._convolution import cpu, dense, native, patches, primitive, winograd
 from funcnn.functional._convolution.geometry import ROLES, Geometry, others
-from funcnn.functional._windows import Sliding, span
+from funcnn.ops.windows import Sliding, span
 from tests.catalogue.row import quick_jit
 from tests.data import normal
 from tests.forms import abstract, collectives, scratch_bytes

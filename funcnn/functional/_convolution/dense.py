@@ -13,7 +13,7 @@ from jax import Array, lax
 from funcnn.functional._convolution.geometry import Geometry, native_padding, reversed_axis, reversed_geometry
 from funcnn.functional._convolution.patches import fold, unfold, unfold_by_channel
 from funcnn.functional._fusion import stored
-from funcnn.functional._windows import Sliding, span
+from funcnn.ops.windows import Sliding, span
 
 
 def output_direct(x: Array, w: Array, geometry: Geometry) -> Array:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from funcnn.functional._convolution.geometry import Geometry, reversed_geometry
 from funcnn.functional._fusion import stored
-from funcnn.functional._windows import Sliding, span, take
+from funcnn.ops.windows import Sliding, span, take
 
 # LLVM vectorises a reduction over the channels only if it can unroll the reduced axis for every tap.
 _MOST_ROWS, _MOST_REDUCED_TAPS = 8, 9

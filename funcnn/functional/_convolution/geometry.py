@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from funcnn.functional._windows import Sliding
+from funcnn.ops.windows import Sliding
 
 Role = Literal["input", "weight", "output"]
 """A convolution ties three arrays together, and each is a bilinear function of the other two.

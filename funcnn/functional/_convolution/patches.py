@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funcnn.functional._fusion import stored
-from funcnn.functional._windows import Joint, Sliding, sources, sum_of_takes, take
+from funcnn.ops.windows import Joint, Sliding, sources, sum_of_takes, take
 
 # All axes go in one pass if rows are this long, the table of positions is this small, and a sum has so few terms.
 _LEAST_CHANNELS, _LARGEST_TABLE, _MOST_TERMS = 16, 2**16, 9

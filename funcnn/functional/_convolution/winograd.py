@@ -18,7 +18,7 @@ from jax import Array, lax
 from funcnn.functional._convolution.dense import summed_over_rows
 from funcnn.functional._convolution.geometry import Geometry, Role
 from funcnn.functional._fusion import stored
-from funcnn.functional._windows import Sliding, sum_of_takes
+from funcnn.ops.windows import Sliding, sum_of_takes
 
 # The points besides infinity, by their number with it. More than six would lose too many digits.
 _POINTS = {4: (0, 1, -1), 5: (0, 0.75, -0.75, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}

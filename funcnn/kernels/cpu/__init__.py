@@ -1,0 +1,3 @@
+"""Forms for XLA:CPU."""
+
+from funcnn.kernels.cpu import linear  # noqa: F401

@@ -1,0 +1,1 @@
+"""Forms for TPUs. There are none: XLA compiles the plain functions."""
