@@ -3,10 +3,10 @@
 import functools
 import math
 import operator
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from funcnn import init
@@ -15,7 +15,7 @@ from funcnn.core.node import altered, walk
 from funcnn.core.precision import product_input
 from funcnn.core.selection import Where, select
 from funcnn.fp8.product import BLOCK, Operand, product
-from funcnn.fp8.rounding import largest
+from funcnn.fp8.rounding import E4M3, largest, narrow, scale_for
 from funcnn.fp8.tensor import WEIGHT_DTYPES, Scaled, check_dtype
 from funcnn.functional.linear import check_features
 from funcnn.layers import Linear
@@ -30,7 +30,8 @@ _HISTORY_LENGTH = 16
 class FP8Linear(Linear):
     """A `Linear` whose three products take float8 operands: e4m3, and e5m2 for the output's gradient.
 
-    The output has the input's dtype, or `autocast`'s. The bias and its gradient are not rounded.
+    The output has the input's dtype, or `autocast`'s. The bias and its gradient are not rounded. A parent
+    that reads `weight` in its `forward` gets it as the product rounds it.
 
     Args:
         in_features: The size of the input's last dimension.
@@ -69,6 +70,29 @@ class FP8Linear(Linear):
         super().__init__(in_features, out_features, bias, dtype=dtype, transposed=transposed)
         settings = _settings(recipe, weight_dtype, history_length, margin)
         vars(self).update(_attributes(self.weight, settings))
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            return self._rounded(value) if name == "weight" and not isinstance(value, Param) else value
+
+    def _rounded(self, weight: Array) -> Array:
+        """The values that the forward product multiplies by. The gradient passes the rounding unchanged."""
+        fixed = lax.stop_gradient(weight)
+        if self.recipe == "blockwise":
+            rows, columns = weight.shape
+            padded = jnp.pad(fixed, ((0, -rows % BLOCK), (0, -columns % BLOCK)))
+            blocks = padded.reshape(padded.shape[0] // BLOCK, BLOCK, padded.shape[1] // BLOCK, BLOCK)
+            amax = largest(blocks, (1, 3)).repeat(BLOCK, 0).repeat(BLOCK, 1)[:rows, :columns]
+        elif self.recipe == "rowwise":
+            inputs = int(not self.transposed)
+            amax = jnp.expand_dims(largest(fixed, inputs), inputs)
+        else:
+            amax = largest(fixed)
+        scale = scale_for(amax, E4M3)
+        rounded = narrow(fixed, scale, E4M3).astype(jnp.float32) * scale
+        return rounded.astype(weight.dtype) + (weight - fixed)
 
     def _affine(self, x: Array, weight: Array, bias: Array | None) -> Array:
         x = product_input(x)

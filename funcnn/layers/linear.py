@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 import funcnn.functional as F
 from funcnn import init
-from funcnn.core import Module, Param
+from funcnn.core import Module, Param, stored
 from funcnn.layers.layouts import AxisLayout, Fused, laid_out
 
 __all__ = ["Linear"]
@@ -41,7 +41,9 @@ class Linear(Module):
     def forward(self, input: Array) -> Array:
         layout = self._output_layout()
         if layout is None:
-            return self._affine(input, self.weight.T if self.transposed else self.weight, self.bias)
+            # Not `self.weight`, which FP8Linear rounds for the parents that read it.
+            weight = vars(self)["weight"]._load(stored(self, "weight"))
+            return self._affine(input, weight.T if self.transposed else weight, self.bias)
         weight = layout.arrange(laid_out(self, "weight"))
         bias = (
             None if vars(self)["bias"] is None else self._arranged_bias(dataclasses.replace(layout, axis=0))

@@ -1,8 +1,9 @@
 """Low-rank adapters (LoRA) on any `Linear`, under the keys that peft uses."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +12,23 @@ from jax import Array
 import funcnn.functional as F
 from funcnn import init
 from funcnn.core import Module, Param, Wrapper, replace
-from funcnn.core.node import walk, walk_leaves
+from funcnn.core.node import altered, walk, walk_leaves
 from funcnn.core.paths import Tree, layer_names, listing, nest
 from funcnn.core.precision import accumulator
 from funcnn.core.rewrite import rebuild, swap_leaves
 from funcnn.core.scope import gather
 from funcnn.core.selection import Where, select
-from funcnn.core.slots import slots
+from funcnn.core.slots import Slot, entries, slots
 from funcnn.layers.dropout import Dropout
 from funcnn.layers.linear import Linear
+from funcnn.layers.ties import untie
 
 __all__ = ["lora", "merge_lora"]
 
 # Marks the parameters that `lora` froze, so that merging frees those and no others.
-_HELD = "held_by_lora"
+_FROZEN = "frozen_by_lora"
+# Marks the base's parameters that belong to the adapter, even if they are frozen later.
+_OWNED = "owned_by_lora"
 
 
 class Factor(Module):
@@ -49,7 +53,32 @@ class LoRA(Wrapper):
 
     def forward(self, input: Array) -> Array:
         low = self.lora_A(self.lora_dropout(input)) * (self.alpha / self.rank)
-        return self.module._plus_product(self.module(input), low, self.lora_B.weight)
+        output = self.module(input)
+        # Float32 factors must not widen the activations of a half-precision model.
+        return self.module._plus_product(output, low, self.lora_B.weight).astype(output.dtype)
+
+    @property
+    def weight(self) -> Any:
+        """In `forward`, the weight with the adapter added. All inputs then share one dropout mask."""
+        weight = self.module.weight
+        if isinstance(weight, Param):
+            return weight
+        a = self.lora_A.weight
+        return self._added(weight, a * self.lora_dropout(jnp.ones(a.shape[1], a.dtype)), self.lora_B.weight)
+
+    def _added(self, weight: Array, a: Array, b: Array) -> Array:
+        wide = accumulator(weight.dtype)
+        update = jnp.matmul(b.astype(wide), a.astype(wide), precision="highest") * (self.alpha / self.rank)
+        return (weight + (update.T if self.module.transposed else update)).astype(weight.dtype)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # The methods that a subclass of Linear adds must read the adapted weight too.
+            member = getattr(type(vars(self).get("module")), name, None)
+            if not hasattr(Linear, name) and (inspect.isfunction(member) or isinstance(member, property)):
+                return member.__get__(self)
+            return super().__getattr__(name)
 
 
 def lora(
@@ -64,7 +93,8 @@ def lora(
     """A model with a low-rank adapter on the chosen `Linear` layers, and everything else frozen.
 
     The base keys stay, and each adapter adds `lora_A.weight` and `lora_B.weight` beside them. Make the new
-    tree with `adapted.init(key, reuse=params)`: it starts with the base model's outputs.
+    tree with `adapted.init(key, reuse=params)`: it starts with the base model's outputs. What the
+    checkpoint of a pretrained model lacks, such as a new head, keeps training.
 
     Args:
         model: The model, which does not change.
@@ -72,7 +102,7 @@ def lora(
         rank: The inner size of each adapter.
         alpha: An adapter's output is multiplied by `alpha / rank`. By default it equals `rank`.
         dropout: The dropout on an adapter's input.
-        trainable: Modules or parameters that keep training too, such as a new head.
+        trainable: Modules or parameters that keep training too.
     """
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
         raise ValueError(f"expected a rank of 1 or more, got {rank!r}.")
@@ -83,37 +113,81 @@ def lora(
     build = partial(LoRA, rank=rank, alpha=float(rank if alpha is None else alpha), dropout=float(dropout))
     adapted = replace(model, build, lambda module, _: id(module) in chosen)
 
-    free = [module for _, module in walk(adapted) if isinstance(module, Factor)]
-    free += [] if trainable is None else [item for _, item in select(adapted, trainable, leaves=True)]
-    kept = {id(leaf) for item in free for leaf in _leaves(item)}
-    held = {id(leaf): _held(leaf) for leaf in _leaves(adapted) if id(leaf) not in kept and _trains(leaf)}
-    return swap_leaves(adapted, held)
+    named = [] if trainable is None else [item for _, item in select(adapted, trainable, leaves=True)]
+    free = {id(leaf) for item in named for leaf in _leaves(item)}
+    free |= {id(slot.leaf) for slot in lacking(adapted)}
+    factors, swaps = _factors(adapted), {}
+    for key, slot in slots(adapted).items():
+        leaf = slot.leaf
+        if not isinstance(leaf, Param) or key in factors:
+            continue
+        if key in free:
+            swaps[key] = _marked(_freed(leaf), _OWNED)
+        elif leaf.trainable and _OWNED not in vars(leaf):
+            swaps[key] = _marked(leaf.with_(trainable=False), _FROZEN)
+    return swap_leaves(adapted, swaps)
 
 
 def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
     """The model without its adapters, and its parameters with each adapter added to its weight.
 
-    The weights keep their dtype, placement and stored form. What `lora` froze can train again.
+    The weights keep their dtype, placement and stored form. What `lora` froze can train again. A layer whose
+    weight is tied to a layer without this adapter gets a weight of its own.
     """
-    values, table = gather(model, params, "params"), slots(model)
-    adapters = {id(adapter): adapter for adapter in adapters_of(model).values()}
-    if not adapters:
+    if not adapters_of(model):
         raise ValueError(
             f"this {type(model).__name__} has no adapters. Pass the model that fn.lora returned."
         )
-    for adapter in adapters.values():
+    table = slots(model)
+    factors = dict.fromkeys(table[id(adapter.lora_A.weight)] for adapter in adapters_of(model).values())
+    weights = [[(*path[:-2], "weight") for path in factor.paths] for factor in factors]
+    model, params = untie(model, params, weights)
+    values, table = gather(model, params, "params"), slots(model)
+    distinct = {id(adapter.lora_A.weight): adapter for adapter in adapters_of(model).values()}
+    for adapter in distinct.values():
         base, a, b = (table[id(layer.weight)] for layer in (adapter.module, adapter.lora_A, adapter.lora_B))
-        if len(base.paths) > len(a.paths):
-            raise ValueError(
-                f"{a.name.removesuffix('.lora_A.weight')}: its weight is tied ({listing(base.keys())}), so "
-                "merging would change the other layers too. Keep this adapter unmerged, or leave the layer out."
-            )
         old = values[base.name]
         new = base.per_layer(partial(_merged, adapter))((old, values.pop(a.name), values.pop(b.name)))
         values[base.name] = jax.tree.map(_placed_like, new, old)
     plain = rebuild(model, lambda _, module: module.module if isinstance(module, LoRA) else module)
-    freed = {id(leaf): _freed(leaf) for leaf in _leaves(plain) if _HELD in vars(leaf)}
+    freed = {id(leaf): _freed(leaf) for leaf in _leaves(plain) if isinstance(leaf, Param)}
     return swap_leaves(plain, freed), nest(values)
+
+
+def loaded(model: Module, fresh: Collection[str] = ()) -> Any:
+    """The model, with a note that a checkpoint gave all its keys but `fresh`. It still equals `model`."""
+    shapes = {key: slot.leaf.shape for key, slot, _ in entries(model) if key not in fresh}
+    return altered(model, {"_fn_loaded": shapes})
+
+
+def lacking(model: Module) -> list[Slot]:
+    """The leaves, within the parts of `model` that are `loaded`, that their checkpoint did not give."""
+    table, factors = slots(model), _factors(model)
+    found = []
+    for _, part in walk(model):
+        if (shapes := vars(part).get("_fn_loaded")) is not None:
+            for key, slot in slots(part).items():
+                keys = [name for path in slot.paths for name in layer_names(path)]
+                if key not in factors and all(shapes.get(name) != slot.leaf.shape for name in keys):
+                    found.append(table[key])
+    return found
+
+
+def adapter_slots(model: Module) -> list[Slot]:
+    """What an adapter must hold: all that differs from the base checkpoint, or that training can change."""
+    certain = _factors(model) | {id(slot.leaf) for slot in lacking(model)}
+
+    def belongs(leaf: Any) -> bool:
+        if not isinstance(leaf, Param):
+            return leaf.persistent
+        return leaf.trainable or _OWNED in vars(leaf) or id(leaf) in certain
+
+    return [slot for slot in slots(model).values() if belongs(slot.leaf)]
+
+
+def owning(model: Module, owned: Collection[Slot]) -> Any:
+    """An adapted model whose adapter holds these parameters too, whether or not they train."""
+    return swap_leaves(model, {id(slot.leaf): _marked(slot.leaf, _OWNED) for slot in owned})
 
 
 def adapters_of(model: Module) -> dict[str, LoRA]:
@@ -142,29 +216,28 @@ def _leaves(item: Any) -> list[Any]:
     return [leaf for _, leaf in walk_leaves(item)] if isinstance(item, Module) else [item]
 
 
-def _trains(leaf: Any) -> bool:
-    return isinstance(leaf, Param) and leaf.trainable
+def _factors(model: Module) -> set[int]:
+    return {id(vars(module)["weight"]) for _, module in walk(model) if isinstance(module, Factor)}
 
 
-def _held(leaf: Param) -> Param:
-    frozen = leaf.with_(trainable=False)
-    frozen.__dict__[_HELD] = True
-    return frozen
+def _marked(leaf: Any, mark: str) -> Param:
+    copy = leaf.with_()
+    vars(copy)[mark] = True
+    return copy
 
 
 def _freed(leaf: Param) -> Param:
-    free = leaf.with_(trainable=True)
-    del free.__dict__[_HELD]
+    """The declaration as it was before `lora`."""
+    free = leaf.with_(trainable=leaf.trainable or _FROZEN in vars(leaf))
+    for mark in (_FROZEN, _OWNED):
+        vars(free).pop(mark, None)
     return free
 
 
 def _merged(adapter: LoRA, stored: tuple[Any, Any, Any]) -> Any:
     leaves = adapter.module.weight, adapter.lora_A.weight, adapter.lora_B.weight
-    weight, a, b = (leaf._load(value) for leaf, value in zip(leaves, stored, strict=True))
-    wide = accumulator(weight.dtype)
-    update = jnp.matmul(b.astype(wide), a.astype(wide), precision="highest") * (adapter.alpha / adapter.rank)
-    total = weight + (update.T if adapter.module.transposed else update)
-    return leaves[0]._store(total.astype(weight.dtype))
+    arrays = (leaf._load(value) for leaf, value in zip(leaves, stored, strict=True))
+    return leaves[0]._store(adapter._added(*arrays))
 
 
 def _placed_like(new: Array, old: Array) -> Array:

@@ -125,10 +125,97 @@ def test_misuse_raises(make, message):
         make()
 
 
-def test_an_adapter_on_a_tied_weight_keeps_the_tie_and_refuses_to_merge():
+def test_an_adapter_on_a_tied_weight_keeps_the_tie_and_merges_into_a_weight_of_its_own():
     table = fn.Embedding(5, 16)
     model = fn.lora(fn.Sequential(table, fn.Linear(16, 5, bias=False).with_(weight=table.weight)), "1")
-    params = jax.jit(model.init)(KEY)
+    params, ids = model.init(KEY), np.arange(5)
     assert set(params["1"]) == {"lora_A", "lora_B"}
-    with pytest.raises(ValueError, match="1: its weight is tied"):
-        fn.merge_lora(model, params)
+    params["1"]["lora_B"]["weight"] += 1
+    plain, merged = fn.merge_lora(model, params)
+    np.testing.assert_array_equal(merged["0"]["weight"], params["0"]["weight"])
+    np.testing.assert_allclose(plain.apply(merged, ids), model.apply(params, ids), atol=1e-4)
+
+
+def test_more_adapters_leave_what_trains_and_free_what_they_name():
+    model = fn.lora(fn.lora(Block(), "qkv", trainable="norm.bias"), "out", trainable="norm.weight")
+    assert model.norm.weight.trainable and model.norm.bias.trainable and not model.out.weight.trainable
+
+
+def test_float32_adapters_keep_a_half_precision_output():
+    base = fn.Linear(16, 5, dtype=jnp.bfloat16)
+    model = fn.lora(base, "")
+    assert model.apply(model.init(KEY), X.astype(jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+class Multiplying(fn.Linear):
+    def multiply(self, x):
+        return x @ (self.weight if self.transposed else self.weight.T)
+
+
+class Reader(fn.Module):
+    def __init__(self, transposed=False):
+        self.fc = Multiplying(16, 48, bias=False, transposed=transposed)
+
+    def forward(self, x):
+        return self.fc(x)
+
+    def read(self, x):
+        return x @ (self.fc.weight if self.fc.transposed else self.fc.weight.T)
+
+    def delegate(self, x):
+        return self.fc.multiply(x)
+
+
+def in_fp8(**options):
+    return lambda model: fn.fp8.convert_to_float8_training(model, **options)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda model: model,
+        lambda model: model.with_(fc=fn.Remat(model.fc)),
+        lambda model: fn.sharding.parallelize(model, fn.sharding.mesh(model=2), {"fc": ("column", 3)}),
+        lambda model: fn.sharding.parallelize(model, fn.sharding.mesh(model=2), {"fc": "vocab"}),
+        in_fp8(),
+        in_fp8(recipe="rowwise"),
+        in_fp8(recipe="blockwise", weight_dtype=jnp.float16),
+    ],
+    ids=["plain", "remat", "fused", "padded", "tensorwise", "rowwise", "low memory"],
+)
+def test_a_parent_that_reads_the_weight_gets_the_one_that_the_layer_uses(rewrite, transposed):
+    model = fn.lora(rewrite(Reader(transposed)), "fc", rank=2, alpha=5)
+    params = load(model, random_tensors(model))
+    x = np.eye(16, dtype=np.float32)  # FP8 holds it exactly
+
+    @jax.jit
+    def results(b):
+        def through(method):
+            def apply(b):
+                return model.apply({"fc": params["fc"] | {"lora_B": b}}, x, method=method)
+
+            y, pull = jax.vjp(apply, b)
+            return y, pull(jnp.cos(y))[0]["weight"]
+
+        return [through(method) for method in ("forward", "read", "delegate")]
+
+    want, *others = results(params["fc"]["lora_B"])
+    for got in others:
+        np.testing.assert_allclose(np.concatenate(got, None), np.concatenate(want, None), atol=1e-4)
+
+
+def test_the_weight_that_a_parent_reads_has_the_adapters_dropout():
+    model = fn.lora(Reader(), "fc", dropout=0.5)
+    params = load(model, random_tensors(model))
+    params["fc"]["weight"] *= 0
+    whole, dropped = (
+        model.apply(params, np.eye(16), method="read", train=train, rng=KEY) for train in (False, True)
+    )
+    assert set(np.round(dropped / whole, 3).ravel().tolist()) == {0, 2}
+
+
+def test_an_fp8_weight_that_a_parent_reads_trains():
+    model = fn.fp8.convert_to_float8_training(Reader())
+    grads = jax.grad(lambda params: model.apply(params, X, method="read").sum())(model.init(KEY))
+    np.testing.assert_allclose(grads["fc"]["weight"], np.tile(X.sum(0), (48, 1)), atol=1e-5)
