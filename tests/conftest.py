@@ -20,12 +20,23 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    optimize = config.getoption("--optimize")
+    share_compilations(config.rootpath / ".jax_cache" / ("optimized" if optimize else "quick"))
+    if not optimize:
+        compile_quickly()
+
+
+def share_compilations(folder):
+    """Workers, files and later runs compile each program once between them."""
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def compile_quickly():
     """Generating machine code is most of the suite's time, so XLA's last stage runs in its quickest form.
 
     The passes before it, which fuse, simplify and partition, are unchanged, and so are child processes.
     """
-    if config.getoption("--optimize"):
-        return
     flags = "--xla_backend_optimization_level=0"
     if jax.__version_info__ < (0, 11):
         flags += " --xla_cpu_use_fusion_emitters=false"
