@@ -3,11 +3,10 @@
 import collections
 import functools
 import itertools
-import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +14,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from funcnn.checkpoint.files import local_path, make_folder, new_token, sync_folder, write_json
+from funcnn.checkpoint.files import create, json_bytes, local_path, new_token
+from funcnn.checkpoint.folder import locked, replacing
 from funcnn.checkpoint.matching import Rename, is_counter, renamer, saved_entries
 from funcnn.checkpoint.processes import together
-from funcnn.checkpoint.safetensors_file import make_header, widest_first, write_safetensors
+from funcnn.checkpoint.safetensors_file import widest_first, write_with_checksums
 from funcnn.checkpoint.sources import INDEX_SUFFIX
 from funcnn.core import Module
 from funcnn.core.forms import Encoded, Shape
@@ -28,8 +28,10 @@ from funcnn.core.slots import Slot
 
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
+Companions = Callable[[Path], Mapping[str, bytes | Path | None]]
 
-class _Tensor(NamedTuple):
+
+class Tensor(NamedTuple):
     """A tensor to save, which `make` computes only when its turn comes."""
 
     shape: Shape
@@ -65,23 +67,31 @@ def _to_host(array: Any) -> np.ndarray:
     return values
 
 
-def _is_count(slot: Slot) -> bool:
-    """PyTorch counts batches in int64, which a device holds only with jax_enable_x64."""
-    return is_counter(slot.name) and slot.leaf.dtype.kind == "i"
+def _wide_dtype(slot: Slot, stored: Any) -> np.dtype | None:
+    """PyTorch's 64-bit dtype for a buffer or an integer that a device narrows without jax_enable_x64."""
+    declared = slot.leaf.dtype
+    if is_counter(slot.name) and declared.kind == "i":
+        return np.dtype(np.int64)
+    if isinstance(stored, Encoded) or (slot.is_param and declared.kind not in "iu"):
+        return None
+    return declared if declared != stored.dtype == jax.dtypes.canonicalize_dtype(declared) else None
 
 
 def _exported(slot: Slot, stored: Any, layer: Shape) -> Any:
-    value = slot.logical(stored, layer)
-    if _is_count(slot) and not isinstance(value, jax.core.Tracer):
-        return np.array(_to_host(value), np.int64)
-    return value
+    value, wide = slot.logical(stored, layer), _wide_dtype(slot, stored)
+    if wide is None or isinstance(value, jax.core.Tracer):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(value.shape, wide)
+    return np.array(_to_host(value), wide)
 
 
 def state_dict(model: Module, params: Tree, state: Tree | None = None) -> dict[str, Any]:
     """The arrays under PyTorch's keys, in its order and shapes, whatever form the model stores them in.
 
-    A tied weight is one array under each of its keys. Arrays stay on their devices, except that
-    `num_batches_tracked` is a numpy int64. Without `state` the buffers are left out.
+    A tied weight is one array under each of its keys. Arrays stay on their devices, except that a buffer
+    declared with 64 bits, such as `num_batches_tracked`, is a numpy array of that dtype. Without `state`
+    the buffers are left out.
     """
     entries = saved_entries(model)
     leaves = _leaves(model, params, state)
@@ -89,9 +99,10 @@ def state_dict(model: Module, params: Tree, state: Tree | None = None) -> dict[s
     return {key: export(slot, layer) for key, slot, layer in entries if slot.name in leaves}
 
 
-def _plan(
-    model: Module, params: Tree, state: Tree | None, rename: Rename, aliases: bool
-) -> dict[str, _Tensor]:
+def plan_tensors(
+    model: Module, params: Tree, state: Tree | None, rename: Rename = None, aliases: bool = True
+) -> dict[str, Tensor]:
+    """What `save` would write, by name. No value is computed yet."""
     entries, change = saved_entries(model), renamer(rename)
     leaves = _leaves(model, params, state)
     if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in jax.tree.leaves(leaves)):
@@ -99,7 +110,7 @@ def _plan(
     named = [(name, slot, layer) for key, slot, layer in entries if (name := change(key)) is not None]
     if lost := [name for name, slot, _ in named if slot.name not in leaves]:
         raise ValueError(f"the model has buffers ({listing(lost, 3)}), so `save` needs its state too.")
-    tensors: dict[str, _Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     seen = set()
     for name, slot, layer in named:
         if not aliases and (slot, layer) in seen:
@@ -109,8 +120,9 @@ def _plan(
             raise ValueError(f"rename gives two tensors the name {name!r}.")
         stored = leaves[slot.name]
         values = jax.eval_shape(type(stored).dequantize, stored) if isinstance(stored, Encoded) else stored
-        dtype = np.dtype(np.int64) if _is_count(slot) else values.dtype
-        tensors[name] = _Tensor(slot.leaf.shape, dtype, functools.partial(_exported, slot, stored, layer))
+        wide = _wide_dtype(slot, stored)
+        dtype = values.dtype if wide is None else wide
+        tensors[name] = Tensor(slot.leaf.shape, dtype, functools.partial(_exported, slot, stored, layer))
     return tensors
 
 
@@ -122,9 +134,9 @@ def _parse_size(size: int | str) -> int:
     return count
 
 
-def _split(tensors: dict[str, _Tensor], limit: int) -> list[dict[str, _Tensor]]:
+def _split(tensors: dict[str, Tensor], limit: float) -> list[dict[str, Tensor]]:
     """Shards of at most `limit` bytes. A larger tensor gets one to itself."""
-    shards: list[dict[str, _Tensor]] = [{}]
+    shards: list[dict[str, Tensor]] = [{}]
     used = 0
     for name, tensor in tensors.items():
         if shards[-1] and used + tensor.nbytes > limit:
@@ -136,8 +148,6 @@ def _split(tensors: dict[str, _Tensor], limit: int) -> list[dict[str, _Tensor]]:
 
 
 def _target(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError(f"`save` needs a local or mounted path, got {path}.")
     target = local_path(path)
     has_suffix = target.suffix[1:].isalpha() and not os.fspath(path).endswith(("/", os.sep))
     return (
@@ -155,42 +165,66 @@ def _shard_names(target: Path, count: int) -> list[str]:
     return [f"{stem}{mark}{target.suffix}" for stem in stems]
 
 
-def _remove_stale(target: Path, current: list[str]) -> None:
-    """Deletes what earlier saves to `target` left: its other form, old shards and half-written files."""
-    shard = rf"{re.escape(target.stem)}-\d{{5}}-of-\d{{5}}(-[0-9a-f]{{16}})?{re.escape(target.suffix)}"
-    own = rf"({shard}|{re.escape(target.name)}({re.escape(INDEX_SUFFIX)})?)"
-    pattern = re.compile(rf"{own}|\.{own}\.[0-9a-f]{{16}}\.partial")
-    stale = [name for name in os.listdir(target.parent) if pattern.fullmatch(name) and name not in current]
-    # The single file or the index goes first, so that neither ever outlives its tensors.
-    for name in sorted(stale, key=lambda name: not name.startswith(target.name)):
-        (target.parent / name).unlink(missing_ok=True)
-    sync_folder(target.parent)
+def _shards_of(name: str, present: Sequence[str]) -> list[str]:
+    stem, suffix = map(re.escape, os.path.splitext(name))
+    pattern = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}(-[0-9a-f]{{16}})?{suffix}")
+    return [name for name in present if pattern.fullmatch(name)]
 
 
-def _write(target: Path, shards: list[dict[str, _Tensor]], arrays: Iterator[np.ndarray]) -> None:
-    headers = [make_header(shard, {"format": "pt"}) for shard in shards]
-    make_folder(target.parent)
+def _write(
+    target: Path,
+    shards: list[dict[str, Tensor]],
+    arrays: Iterator[np.ndarray],
+    companions: Mapping[str, bytes | Path | None],
+    rivals: Sequence[str],
+    metadata: Mapping[str, str],
+) -> None:
+    folder, forms = target.parent, [target.name, *rivals]
     names = _shard_names(target, len(shards))
-    index = target.with_name(target.name + INDEX_SUFFIX)
-    if len(shards) == 1:
-        write_safetensors(target, headers[0], arrays)
-        _remove_stale(target, names)
-        return
-    content = {
-        "metadata": {"total_size": sum(tensor.nbytes for shard in shards for tensor in shard.values())},
-        "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},
-    }
-    try:
-        for name, header, shard in zip(names, headers, shards, strict=True):
-            write_safetensors(target.parent / name, header, itertools.islice(arrays, len(shard)))
-        write_json(index, content, "index", indent=2)
-    except BaseException:
-        # An interruption can also come just after the new index has taken its place.
-        if not index.is_file() or json.dumps(names[0]).encode() not in index.read_bytes():
-            for name in names:
-                (target.parent / name).unlink(missing_ok=True)
-        raise
-    _remove_stale(target, [*names, index.name])
+    index = [target.name + INDEX_SUFFIX] if len(shards) > 1 else []
+    entries = [name + suffix for name in forms for suffix in ("", INDEX_SUFFIX)]
+    old_shards = [shard for name in forms for shard in _shards_of(name, os.listdir(folder))]
+    with replacing(folder, names + index, entries, old_shards, companions) as draft:
+        for name, shard in zip(names, shards, strict=True):
+            write_with_checksums(draft / name, shard, itertools.islice(arrays, len(shard)), metadata)
+        if index:
+            size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+            places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+            with create(draft / index[0]) as file:
+                file.write(json_bytes({"metadata": {"total_size": size}, "weight_map": places}))
+
+
+def write_weights(
+    target: Path,
+    tensors: dict[str, Tensor],
+    max_shard_size: int | str | None = None,
+    *,
+    companions: Companions = lambda folder: {},
+    rivals: Sequence[str] = (),
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Replaces a folder's weights and the files that go with them, all at once. Every process must call it.
+
+    Args:
+        target: The weights' file.
+        tensors: From `plan_tensors`.
+        max_shard_size: As for `save`. None writes one file.
+        companions: Gives the other files by name: their content, a file to copy, or None to delete them. It
+            runs in process 0 under the folder's lock, before anything is written, so it may look and refuse.
+        rivals: Other weights' files that readers would open in place of `target`. They are deleted.
+        metadata: More entries for the metadata of each file.
+    """
+    shards = _split(tensors, math.inf if max_shard_size is None else _parse_size(max_shard_size))
+    arrays = (_to_host(tensor.make()) for shard in shards for tensor in shard.values())
+    with together(f"saving {target}"):
+        try:
+            if jax.process_index() == 0:
+                with locked(target.parent):
+                    _write(target, shards, arrays, companions(target.parent), rivals, metadata or {})
+        finally:
+            if jax.process_count() > 1:
+                # Every process takes part in gathering every tensor, even after the writer has failed.
+                collections.deque(arrays, maxlen=0)
 
 
 def save(
@@ -203,9 +237,9 @@ def save(
     max_shard_size: int | str = "5GB",
     aliases: bool = True,
 ) -> None:
-    """Writes the state dict as safetensors, one tensor at a time, and replaces an earlier save atomically.
+    """Writes the state dict as safetensors with checksums, and replaces an earlier save atomically.
 
-    With several processes all must call it, and process 0 writes.
+    It holds one tensor in memory at a time. With several processes all must call it, and process 0 writes.
 
     Args:
         path: A file such as `"net.safetensors"`, or a folder, which gets `model.safetensors`.
@@ -217,14 +251,4 @@ def save(
         aliases: Whether a tied weight is written under each of its keys, as PyTorch's strict loading needs,
             or only under the first, as transformers writes it.
     """
-    target = _target(path)
-    shards = _split(_plan(model, params, state, rename, aliases), _parse_size(max_shard_size))
-    arrays = (_to_host(tensor.make()) for shard in shards for tensor in shard.values())
-    with together(f"saving {target}"):
-        try:
-            if jax.process_index() == 0:
-                _write(target, shards, arrays)
-        finally:
-            if jax.process_count() > 1:
-                # Every process takes part in gathering every tensor, even after the writer has failed.
-                collections.deque(arrays, maxlen=0)
+    write_weights(_target(path), plan_tensors(model, params, state, rename, aliases), max_shard_size)

@@ -17,6 +17,8 @@ MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
 _SYNC_SECONDS = 0.05
 
+# `Path` turns "s3://" into "s3:/", and a single letter is a Windows drive.
+_URL = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:[/\\]")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = re.compile(r"[^\[\]{}]++")
 
@@ -27,6 +29,11 @@ class CheckpointError(ValueError):
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """`path` with `~` expanded, made absolute so that a later `chdir` cannot redirect a lazy read."""
+    if _URL.match(os.fspath(path)):
+        raise ValueError(
+            f"expected a local or mounted path, got the URL {path}. Mount the bucket, or use a local folder "
+            "and copy it."
+        )
     return Path(path).expanduser().absolute()
 
 
@@ -120,6 +127,7 @@ def sync_folder(folder: Path) -> None:
 def make_folder(folder: Path) -> None:
     """Creates a folder and its parents, durably."""
     if not folder.is_dir():
+        folder = Path(os.path.realpath(folder))  # It may be a link to a folder that is yet to be made.
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
@@ -131,22 +139,17 @@ def new_token() -> str:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` when the block ends, after an fsync. On failure `path` is untouched."""
-    partial = path.with_name(f".{path.name}.{new_token()}.partial")
+def create(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which is synced when the block ends. Errors name it."""
     try:
-        with open(partial, "xb") as file:  # `tempfile` would ignore the umask.
+        with open(path, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
-        sync_folder(path.parent)
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None or error.filename is not None:
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -175,8 +178,17 @@ def syncing(file: BinaryIO) -> Iterator[None]:
         raise errors[0]
 
 
-def write_json(path: Path, document: Any, what: str, indent: int | None = None) -> None:
-    data = json.dumps(document, indent=indent, separators=None if indent else (",", ":")).encode() + b"\n"
+def json_bytes(document: Any) -> bytes:
+    """JSON for people to read."""
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def write_json(path: Path, document: Any, what: str) -> None:
+    """Writes a file of a draft or a staging folder, so that it appears whole or not at all."""
+    data = json.dumps(document, separators=(",", ":")).encode() + b"\n"
     check_json_size(len(data), path, what)
-    with atomic_write(path) as file:
+    partial = path.with_name(f"{path.name}.partial")
+    with create(partial) as file:
         file.write(data)
+    os.replace(partial, path)
+    sync_folder(path.parent)

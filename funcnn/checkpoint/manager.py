@@ -1,19 +1,21 @@
 """Training state that survives a crash."""
 
+import contextlib
+import functools
 import json
 import logging
 import math
 import operator
 import os
 import warnings
-import zlib
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 
+from funcnn.checkpoint.background import finish_saves, in_background, start_save
 from funcnn.checkpoint.files import (
     MAX_JSON_DEPTH,
     CheckpointError,
@@ -22,6 +24,7 @@ from funcnn.checkpoint.files import (
     make_folder,
     new_token,
 )
+from funcnn.checkpoint.folder import locked
 from funcnn.checkpoint.manifest import MANIFEST, NewerFormatError, read_manifest
 from funcnn.checkpoint.processes import gather, together
 from funcnn.checkpoint.snapshot import Snapshot
@@ -38,6 +41,8 @@ from funcnn.checkpoint.step_folder import (
 from funcnn.checkpoint.stored_step import StoredStep
 
 _FINE, _DAMAGED, _FAILED = range(3)
+
+Manifests = dict[int, dict[str, Any] | None]
 
 
 def _count(value: Any, name: str, least: int) -> int:
@@ -72,34 +77,47 @@ def _as_json(extra: Any) -> Any:
     return json.loads(text)
 
 
+def _saved_mode(manifests: Manifests) -> str | None:
+    """The mode of the newest step that was saved with one."""
+    modes = [manifest.get("mode") for manifest in manifests.values() if manifest]
+    return next((mode for mode in reversed(modes) if mode in ("min", "max")), None)
+
+
+def _ranked(manifests: Manifests, mode: str) -> list[int]:
+    """The steps that have a metric, from the best. Of equal ones the earliest wins."""
+    metrics = {step: manifest["metric"] for step, manifest in manifests.items() if manifest}
+    sign = 1 if mode == "min" else -1
+    return [
+        step
+        for _, step in sorted((sign * value, step) for step, value in metrics.items() if value is not None)
+    ]
+
+
 class Manager:
     """Saves any pytree under a step number, in the background, and restores it onto any devices.
 
-    With several processes, all of them call `save` and `restore`, on a folder that they share. Only one
-    run may save to a folder at a time.
+    With several processes, all of them call `save` and `restore`, on a folder that they share. Managers
+    that share a folder save in turn.
 
     Args:
         folder: Where the steps live. It is created by the first save.
-        keep: How many of the newest steps to keep, or None for all.
-        keep_best: How many steps to keep besides, for having the best `metric`.
-        mode: Whether the best metric is the lowest or the highest.
+        keep: How many of the newest steps to keep. By default nothing is deleted.
+        keep_best: How many steps `keep` spares besides, for having the best `metric`.
+        mode: Whether the best metric is the lowest or the highest. By default as the folder's steps were
+            saved, else the lowest.
         timeout: How many seconds a process waits for the others to finish writing a step.
     """
 
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        keep: int | None = 3,
+        keep: int | None = None,
         *,
-        keep_best: int = 0,
-        mode: Literal["min", "max"] = "min",
+        keep_best: int = 1,
+        mode: Literal["min", "max"] | None = None,
         timeout: float = 600.0,
     ) -> None:
-        if "://" in os.fspath(folder):
-            raise ValueError(
-                f"a Manager needs a local or mounted folder, got {folder}. Orbax writes to URLs."
-            )
-        if mode not in ("min", "max"):
+        if mode not in ("min", "max", None):
             raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
         if not timeout > 0:
             raise ValueError(f"timeout must be positive, got {timeout}")
@@ -108,7 +126,7 @@ class Manager:
             raise NotADirectoryError(f"a Manager needs a folder, but {self.folder} is a file.")
         self._keep = None if keep is None else _count(keep, "keep", 1)
         self._keep_best = _count(keep_best, "keep_best", 0)
-        self._sign, self._timeout = 1 if mode == "min" else -1, timeout
+        self._mode, self._timeout = mode, timeout
         self._saving: Future[None] | None = None
         # What reading or writing all of a step showed: its files' fingerprint, and its damage if any.
         self._verdicts: dict[int, tuple[Any, str | None]] = {}
@@ -121,6 +139,7 @@ class Manager:
 
     def wait(self) -> None:
         """Returns when the last save is durable, or raises its error. Every other method calls it first."""
+        finish_saves(self.folder)
         if self._saving is not None:
             error = self._saving.exception()
             self._saving = None
@@ -137,27 +156,30 @@ class Manager:
             metric: What `keep_best` and `best_step` compare. A step with none, or NaN, is never the best.
         """
         token = new_token()
-        with together("saving"):
-            self.wait()
-            step = _count(step, "step", 0)
-            score = None if metric is None or not math.isfinite(metric) else float(metric)
-            fields = {"extra": _as_json(extra), "metric": score}
-            snapshot = Snapshot.take(tree)
-            if jax.process_index() == 0:
-                check_replaceable(step_folder(self.folder, step))
-                self._warn_if_behind(step)
-                make_folder(staging_folder(self.folder, token))
-        agreed = gather(step, int(token[:8], 16), int(token[8:], 16))
-        if (agreed[:, 0] != step).any():
-            raise ValueError(
-                f"all processes must save the same step, but they passed {agreed[:, 0].tolist()}"
+        with contextlib.ExitStack() as stack:
+            with together("saving"):
+                self.wait()
+                step = _count(step, "step", 0)
+                score = None if metric is None or not math.isfinite(metric) else float(metric)
+                fields = {"extra": _as_json(extra), "metric": score, "mode": self._mode}
+                snapshot = Snapshot.take(tree)
+                if jax.process_index() == 0:
+                    stack.enter_context(locked(self.folder))
+                    check_replaceable(step_folder(self.folder, step))
+                    self._warn_if_behind(step)
+                    make_folder(staging_folder(self.folder, token))
+            agreed = gather(step, int(token[:8], 16), int(token[8:], 16))
+            if (agreed[:, 0] != step).any():
+                raise ValueError(
+                    f"all processes must save the same step, but they passed {agreed[:, 0].tolist()}"
+                )
+            token = f"{agreed[0, 1]:08x}{agreed[0, 2]:08x}"
+            attempt = Attempt(
+                self.folder, step, token, jax.process_index(), jax.process_count(), self._timeout
             )
-        token = f"{agreed[0, 1]:08x}{agreed[0, 2]:08x}"
-        attempt = Attempt(self.folder, step, token, jax.process_index(), jax.process_count(), self._timeout)
-        # Both threads start here: Python lets them finish at exit, but starts no new ones by then.
-        pool = ThreadPoolExecutor(2, "funcnn-checkpoint")
-        self._saving = pool.submit(self._write, attempt, snapshot, pool.submit(snapshot.checksums), fields)
-        pool.shutdown(wait=False)
+            checksums = in_background(snapshot.checksums)
+            write = functools.partial(self._write, stack.pop_all(), attempt, snapshot, checksums, fields)
+            self._saving = start_save(self.folder, write)
 
     def _warn_if_behind(self, step: int) -> None:
         later = [other for other in find_steps(self.folder) if other > step and self._manifest(other)]
@@ -169,31 +191,33 @@ class Manager:
             )
 
     def _write(
-        self, attempt: Attempt, snapshot: Snapshot, checksums: Future[Any], fields: dict[str, Any]
+        self,
+        lock: contextlib.ExitStack,
+        attempt: Attempt,
+        snapshot: Snapshot,
+        checksums: Future[Any],
+        fields: dict[str, Any],
     ) -> None:
-        try:
-            attempt.begin()
-            file, sums = snapshot.write(attempt.shard_file), checksums.result()
-            snapshot.arrays.clear()
-            shapes = [[leaf["path"], leaf.get("dtype"), leaf.get("shape")] for leaf in snapshot.leaves]
-            report = {
-                "name": attempt.shard_file.name,
-                "file": file,
-                "pieces": [
-                    (leaf, {**piece, "crc32": sums[piece["tensor"]]}) for leaf, piece in snapshot.pieces
-                ],
-                "tree": zlib.crc32(json.dumps(shapes).encode()),
-            }
-            attempt.finish(report, snapshot.leaves, fields)
-        except Exception as error:
-            attempt.abandon()
-            error.add_note(f"Step {attempt.step} was being saved to {self.folder} in the background.")
-            # The program may end without another call.
-            logging.getLogger("funcnn").error("saving %s failed: %s", attempt.target, error)
-            raise
-        self._verdicts[attempt.step] = fingerprint(attempt.target), None
-        if attempt.process == 0 and self._keep is not None:
-            self._prune(attempt.step, self._keep)
+        with lock:
+            try:
+                attempt.begin()
+                if attempt.process == 0 and self._mode is None and fields["metric"] is not None:
+                    # The step that recorded the mode may be deleted, so each one passes it on.
+                    fields["mode"] = self._inherited_mode()
+                report = snapshot.report(
+                    attempt.shard_file, snapshot.write(attempt.shard_file), checksums.result()
+                )
+                snapshot.arrays.clear()
+                attempt.finish(report, snapshot.leaves, fields)
+            except Exception as error:
+                attempt.abandon()
+                error.add_note(f"Step {attempt.step} was being saved to {self.folder} in the background.")
+                # The program may end without another call.
+                logging.getLogger("funcnn").error("saving %s failed: %s", attempt.target, error)
+                raise
+            self._verdicts[attempt.step] = fingerprint(attempt.target), None
+            if attempt.process == 0 and self._keep is not None:
+                self._prune(attempt.step, self._keep)
 
     def _known_damage(self, step: int) -> tuple[bool, str | None]:
         """Whether all of the step has been checked since its files last changed, and what was wrong."""
@@ -208,14 +232,20 @@ class Manager:
             if checked:
                 return None if damage else read_manifest(folder / MANIFEST)
             return StoredStep(folder).manifest
-        except CheckpointError:
+        except (CheckpointError, FileNotFoundError):  # Another process may be deleting it.
             return None
 
-    def _ranked(self, manifests: dict[int, dict[str, Any] | None]) -> list[int]:
-        """The steps that have a metric, from the best. Of equal ones the earliest wins."""
-        metrics = {step: manifest["metric"] for step, manifest in manifests.items() if manifest}
-        scored = [(self._sign * metric, step) for step, metric in metrics.items() if metric is not None]
-        return [step for _, step in sorted(scored)]
+    def _inherited_mode(self) -> str | None:
+        """The mode of the newest step that has a metric."""
+        manifests = map(self._manifest, reversed(find_steps(self.folder)))
+        return next((found.get("mode") for found in manifests if found and found["metric"] is not None), None)
+
+    def _modes(self, manifests: Manifests) -> list[str]:
+        """Which metrics may be the best, from the likeliest: both ends if a step does not say."""
+        if mode := self._mode or _saved_mode(manifests):
+            return [mode]
+        scored = [manifest for manifest in manifests.values() if manifest and manifest["metric"] is not None]
+        return ["min"] if all("mode" in manifest for manifest in scored) else ["min", "max"]
 
     def _prune(self, saved: int, keep: int) -> None:
         """Later steps than `saved` are left alone, and damaged ones do not count towards `keep`."""
@@ -224,14 +254,16 @@ class Manager:
             return
         manifests = {step: self._manifest(step) for step in earlier}
         recent = [step for step in earlier if manifests[step]][-keep:]
-        best = self._ranked(manifests)[: self._keep_best]
+        best = [
+            step for mode in self._modes(manifests) for step in _ranked(manifests, mode)[: self._keep_best]
+        ]
         for step in earlier:
             folder = step_folder(self.folder, step)
             if recent and step < recent[0] and step not in best and (manifests[step] or not is_newer(folder)):
                 delete_step(folder)
                 self._verdicts.pop(step, None)
 
-    def _first_whole(self, steps: list[int], use: Callable[[int], Any]) -> Any:
+    def _first_whole(self, steps: list[int], use: Callable[[int], Any], depth: int = 3) -> Any:
         """`use` of the first step that it finds undamaged, with a warning for each one passed over."""
         damage = []
         for step in steps:
@@ -243,7 +275,7 @@ class Manager:
                 damage.append(f"step {step} is damaged: {error}")
                 continue
             for cause in damage:
-                warnings.warn(f"{cause} Falling back to step {step}.", stacklevel=3)
+                warnings.warn(f"{cause} Falling back to step {step}.", stacklevel=depth)
             return result
         if damage:
             raise CheckpointError("\n".join([f"{self.folder} has no whole step.", *damage]))
@@ -266,6 +298,10 @@ class Manager:
             raise CheckpointError(damage)
         return step
 
+    def _contents(self) -> list[Any]:
+        """Changes when another process saves. It may then delete a step that is being read, which is no damage."""
+        return [fingerprint(step_folder(self.folder, step)) for step in find_steps(self.folder)]
+
     def _existing(self, step: int) -> int:
         step, steps = _count(step, "step", 0), find_steps(self.folder)
         if step not in steps:
@@ -285,13 +321,19 @@ class Manager:
         To know that, it reads the step through once, unless this Manager has saved or restored it.
         """
         self.wait()
-        return self._first_whole(find_steps(self.folder)[::-1], self._verified)
+        while True:
+            before = self._contents()
+            try:
+                return self._first_whole(find_steps(self.folder)[::-1], self._verified)
+            except (CheckpointError, FileNotFoundError):
+                if self._contents() == before:
+                    raise
 
     def best_step(self) -> int | None:
         """The whole step with the best metric, or None if no step has one."""
         self.wait()
         manifests = {step: self._manifest(step) for step in find_steps(self.folder)}
-        return self._first_whole(self._ranked(manifests), self._verified)
+        return self._first_whole(_ranked(manifests, self._modes(manifests)[0]), self._verified)
 
     def extra(self, step: int | None = None) -> Any:
         """The `extra` that was saved with `step`, or with the newest whole step; None in an empty folder."""
@@ -315,6 +357,16 @@ class Manager:
         """
         with together("restoring"):
             self.wait()
+        while True:
+            before = self._contents()
+            try:
+                return self._restore_any(like, step)
+            except (CheckpointError, FileNotFoundError):
+                if jax.process_count() > 1 or self._contents() == before:
+                    raise
+
+    def _restore_any(self, like: Any, step: int | None) -> Any:
+        with together("restoring"):
             steps = find_steps(self.folder)[::-1] if step is None else [self._existing(step)]
         # Process 0's listing counts, so that all processes try the same steps.
         count = int(gather(len(steps))[0, 0])
@@ -323,7 +375,7 @@ class Manager:
         steps = gather(*(steps + [0] * count)[:count])[0].tolist()
         if step is not None:
             return self._restore(steps[0], like)
-        return self._first_whole(steps, lambda candidate: self._restore(candidate, like))
+        return self._first_whole(steps, lambda candidate: self._restore(candidate, like), depth=4)
 
     def _restore(self, step: int, like: Any) -> Any:
         """Each process checks the blocks that it reads, and damage that one finds counts for all."""

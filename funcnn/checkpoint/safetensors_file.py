@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import TensorSpec
 
+from funcnn.checkpoint.checksums import Checksums, block_count, block_sums, read_sums, sealed_header
 from funcnn.checkpoint.files import (
     MAX_JSON_BYTES,
     CheckpointError,
-    atomic_write,
     check_json_size,
+    create,
     identity,
     is_sizes,
     parse_json,
@@ -74,6 +75,11 @@ def read_header(path: Path) -> bytes:
         return file.read(length)
 
 
+def read_metadata(path: Path) -> dict[str, Any]:
+    metadata = parse_json(read_header(path), path, "header").get("__metadata__")
+    return metadata if isinstance(metadata, dict) else {}
+
+
 def _parse_entry(path: Path, name: str, entry: Any) -> tuple[np.dtype, tuple[int, ...], int, int]:
     def refuse(cause: str) -> CheckpointError:
         return CheckpointError(f"{path}: the header's entry for {name!r:.200} {cause}.")
@@ -101,7 +107,8 @@ def read_safetensors(path: Path) -> dict[str, FileTensor]:
     header.pop("__metadata__", None)
     entries = {name: _parse_entry(path, name, entry) for name, entry in header.items()}
     available, position = stat.st_size - 8 - len(raw), 0
-    for name in sorted(entries, key=lambda name: entries[name][2:]):
+    in_order = sorted(entries, key=lambda name: entries[name][2:])
+    for name in in_order:
         begin, end = entries[name][2:]
         if end > available:
             raise CheckpointError(
@@ -112,9 +119,17 @@ def read_safetensors(path: Path) -> dict[str, FileTensor]:
         position = end
     if position != available:
         raise CheckpointError(f"{path}: {available - position:,} bytes follow the last tensor.")
+    sums = read_sums(path, raw, [entries[name][3] - entries[name][2] for name in in_order])
+    checksums = {name: Checksums(path, name, own) for name, own in zip(in_order, sums or (), strict=False)}
     return {
         name: FileTensor(
-            path, identity(stat), 8 + len(raw) + begin, shape, dtype, row_major_strides(shape, dtype.itemsize)
+            path,
+            identity(stat),
+            8 + len(raw) + begin,
+            shape,
+            dtype,
+            row_major_strides(shape, dtype.itemsize),
+            checksums.get(name),
         )
         for name, (dtype, shape, begin, _) in entries.items()
     }
@@ -125,9 +140,8 @@ def widest_first(specs: Mapping[str, Any]) -> dict[str, Any]:
     return dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def make_header(specs: Mapping[str, Any], metadata: Mapping[str, str]) -> bytes:
-    """The header for tensors with the `shape` and `dtype` of `specs`, stored in that order."""
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+def _entries(specs: Mapping[str, Any]) -> dict[str, Any]:
+    header = {}
     position = 0
     for name, spec in specs.items():
         if spec.dtype not in CODES:
@@ -135,7 +149,12 @@ def make_header(specs: Mapping[str, Any], metadata: Mapping[str, str]) -> bytes:
         end = position + math.prod(spec.shape) * spec.dtype.itemsize
         header[name] = {"dtype": CODES[spec.dtype], "shape": spec.shape, "data_offsets": (position, end)}
         position = end
-    data = json.dumps(header, separators=(",", ":")).encode()
+    return header
+
+
+def make_header(specs: Mapping[str, Any], metadata: Mapping[str, str]) -> bytes:
+    """The header for tensors with the `shape` and `dtype` of `specs`, stored in that order."""
+    data = json.dumps({"__metadata__": dict(metadata), **_entries(specs)}, separators=(",", ":")).encode()
     return data + b" " * (-len(data) % 8)
 
 
@@ -149,10 +168,29 @@ def _write_array(file: BinaryIO, array: np.ndarray) -> None:
 
 
 def write_safetensors(path: Path, header: bytes, arrays: Iterable[np.ndarray]) -> None:
-    """Writes the arrays that `header` describes, holding one at a time, and replaces `path` atomically."""
+    """Writes a new file of the arrays that `header` describes."""
     check_json_size(len(header), path, "header")
-    with atomic_write(path) as file, syncing(file):
+    with create(path) as file, syncing(file):
         file.write(len(header).to_bytes(8, "little") + header)
         for array in arrays:
             _write_array(file, array)
+
+
+def write_with_checksums(
+    path: Path, specs: Mapping[str, Any], arrays: Iterable[np.ndarray], metadata: Mapping[str, str]
+) -> None:
+    """Writes a new file for PyTorch, holding one array at a time. The header follows once all are seen."""
+    entries = _entries(specs)
+    length = len(
+        sealed_header(entries, metadata, [0] * sum(block_count(spec.nbytes) for spec in specs.values()))
+    )
+    check_json_size(length, path, "header")
+    sums = []
+    with create(path) as file, syncing(file):
+        file.seek(8 + length)
+        for array in map(as_bytes, arrays):
+            _write_array(file, array)
+            sums += block_sums(array)
             del array  # Otherwise it lives on while the next one is made.
+        file.seek(0)
+        file.write(length.to_bytes(8, "little") + sealed_header(entries, metadata, sums))

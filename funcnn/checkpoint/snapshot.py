@@ -1,6 +1,7 @@
 """A pytree taken off its devices, as the manifest's records and this process's pieces of the arrays."""
 
 import dataclasses
+import json
 import math
 import zlib
 from collections.abc import Sequence
@@ -133,3 +134,13 @@ class Snapshot:
         header = make_header(arrays, {"format": "funcnn"})
         write_safetensors(path, header, arrays.values())
         return {"bytes": path.stat().st_size, "header_crc32": zlib.crc32(header)}
+
+    def report(self, path: Path, file: dict[str, int], sums: dict[str, list[int]]) -> dict[str, Any]:
+        """This process's part of the manifest, from the results of `write` and `checksums`."""
+        shapes = [[leaf["path"], leaf.get("dtype"), leaf.get("shape")] for leaf in self.leaves]
+        return {
+            "name": path.name,
+            "file": file,
+            "pieces": [(leaf, {**piece, "crc32": sums[piece["tensor"]]}) for leaf, piece in self.pieces],
+            "tree": zlib.crc32(json.dumps(shapes).encode()),
+        }

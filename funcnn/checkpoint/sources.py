@@ -1,14 +1,16 @@
 """From a file, a folder or a Hub id to named tensors."""
 
 import codecs
+import contextlib
 import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from funcnn.checkpoint.files import CheckpointError, inside, local_path, read_json, require_file
+from funcnn.checkpoint.files import CheckpointError, identity, inside, local_path, read_json, require_file
+from funcnn.checkpoint.folder import recover
 from funcnn.checkpoint.safetensors_file import read_safetensors
 from funcnn.checkpoint.torch_file import is_torch_file, read_torch
 from funcnn.core.extras import require
@@ -119,6 +121,7 @@ def resolve(
             "For tensors in memory, use `load_state_dict(model, tensors)`."
         )
     path = local_path(source)
+    recover(path if path.is_dir() else path.parent)
     for candidate in (path, Path(f"{path}{INDEX_SUFFIX}")):
         if candidate.exists():
             if revision is not None:
@@ -127,6 +130,26 @@ def resolve(
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith(sum(_SUFFIXES, ())):
         return _download(source, revision, [files] if isinstance(files, str) else files, weights)
     raise FileNotFoundError(f"{path} does not exist.")
+
+
+def _versions(folder: Path) -> list[Any]:
+    versions = []
+    for name in (*_USUAL_NAMES, "adapter_model.safetensors"):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            versions.append((name, identity((folder / name).stat())))
+    return versions
+
+
+@contextlib.contextmanager
+def steady(folder: Path) -> Iterator[None]:
+    """Raises if a model is saved to the folder during the block, which reads its configuration and weights."""
+    recover(folder)
+    before = _versions(folder)
+    try:
+        yield
+    finally:
+        if _versions(folder) != before:
+            raise CheckpointError(f"{folder} was saved again while it was being read. Read it again.")
 
 
 def _start(path: Path) -> bytes:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from funcnn.checkpoint.files import CheckpointError, identity, new_token, read_json, sync_folder, write_json
+from funcnn.checkpoint.folder import inherit_access
 from funcnn.checkpoint.manifest import (
     ARRAY_KINDS,
     FORMAT,
@@ -122,7 +123,7 @@ class Attempt:
         self.step, self.process, self.processes, self.timeout = step, process, processes, timeout
 
     def begin(self) -> None:
-        """Clears away what killed attempts left, before this one needs the space."""
+        """Clears away what killed attempts left. Process 0 holds the folder's lock, so none is alive."""
         if not self.staging.is_dir():
             raise FileNotFoundError(
                 f"{self.staging} is not visible here. All processes must share the folder."
@@ -186,12 +187,15 @@ class Attempt:
             sync_folder(self.target.parent)
             return
         # No rename replaces a folder atomically. The new shards have new names, so the manifest decides.
+        inherit_access(self.staging / MANIFEST, self.target / MANIFEST)
+        old = _shard_files(self.target)
         for name in files:
+            inherit_access(self.staging / name, self.target / (old[0] if old else MANIFEST))
             (self.staging / name).rename(self.target / name)
         sync_folder(self.target)
         os.replace(self.staging / MANIFEST, self.target / MANIFEST)
         sync_folder(self.target)
-        for name in set(_shard_files(self.target)) - set(files):
+        for name in old:
             (self.target / name).unlink()
         self.staging.rmdir()
 

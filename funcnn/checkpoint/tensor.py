@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from funcnn.checkpoint.checksums import Checksums
 from funcnn.checkpoint.files import CheckpointError, identity, require_file
 from funcnn.checkpoint.uncached import read_uncached
 from funcnn.core.memory import aligned_zeros
@@ -39,6 +40,7 @@ class FileTensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     strides: tuple[int, ...]
+    checksums: Checksums | None = dataclasses.field(default=None, compare=False)
 
     @property
     def ndim(self) -> int:
@@ -81,12 +83,20 @@ class FileTensor:
         self._check_unchanged()
         whole = np.ndarray(self.shape, self.dtype, mapped, skipped, self.strides)
         part = np.asarray(whole[index])
-        if part.flags.c_contiguous and np.may_share_memory(part, whole):
+        data = np.frombuffer(mapped, np.uint8, offset=skipped)
+        is_view = np.may_share_memory(part, whole)
+        bounds = np.lib.array_utils.byte_bounds(part if is_view else whole)
+        start, stop = (address - whole.ctypes.data for address in bounds)
+        if is_view and part.flags.c_contiguous:
             # One read is faster than a page fault for every few pages, and keeps them out of this process.
             result = aligned_zeros(part.shape, self.dtype)
-            self.read_into(result, part.ctypes.data - whole.ctypes.data)
-            return result
-        return aligned_copy(part)
+            self.read_into(result, start)
+            copy = as_bytes(result)
+        else:
+            result, copy = aligned_copy(part), None
+        if self.checksums is not None and part.size:
+            self.checksums.check(data, start, stop, copy)
+        return result
 
     def read_into(self, target: np.ndarray, start: int, once: bool = False) -> None:
         """Fills a contiguous array with the bytes that lie `start` bytes into the tensor.

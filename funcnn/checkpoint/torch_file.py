@@ -2,14 +2,15 @@
 
 import argparse
 import collections
+import contextlib
 import datetime
 import pathlib
 import pickle
 import re
 import struct
 import sys
+import threading
 import types
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -23,6 +24,8 @@ from funcnn.checkpoint.tensor import FileTensor
 from funcnn.core.extras import require
 
 _MAX_DEPTH = 6
+# The classes that PyTorch may unpickle are one list for the whole process.
+_SAFE_GLOBALS = threading.Lock()
 
 
 def is_torch_file(start: bytes) -> bool:
@@ -73,17 +76,23 @@ def _plain_data_types() -> list[Any]:
     return allowed
 
 
+@contextlib.contextmanager
+def _allowing_plain_data() -> Iterator[None]:
+    serialization = require("torch").serialization
+    with _SAFE_GLOBALS:
+        # Leaving `safe_globals` removes its entries, so it must not be given those that the user added.
+        already = serialization.get_safe_globals()
+        with serialization.safe_globals([entry for entry in _plain_data_types() if entry not in already]):
+            yield
+
+
 def _unpickle(path: Path, device: str) -> Any:
     torch = require("torch")
-    # Leaving `safe_globals` removes its entries, so it must not be given those that the user added.
-    already = torch.serialization.get_safe_globals()
-    allowed = [entry for entry in _plain_data_types() if entry not in already]
     # Given a path, torch.load would choose its reader by the suffix.
-    with open(path, "rb") as file, torch.serialization.safe_globals(allowed), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with open(path, "rb") as file, _allowing_plain_data():
         try:
             return torch.load(file, map_location=device, weights_only=True)
-        except MemoryError:
+        except (MemoryError, Warning):
             raise
         except Exception as error:  # A damaged pickle can raise nearly anything.
             needed = re.search(r"GLOBAL (\S+)", str(error))

@@ -12,8 +12,8 @@ import jax
 from jax.sharding import Sharding
 
 from funcnn import checkpoint
-from funcnn.checkpoint.files import local_path, read_json, write_json
-from funcnn.checkpoint.processes import together
+from funcnn.checkpoint.export import plan_tensors, write_weights
+from funcnn.checkpoint.files import json_bytes, local_path, read_json
 from funcnn.core import Module
 from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing
@@ -86,11 +86,12 @@ def save_adapter(folder: str | os.PathLike[str], model: Module, params: Tree) ->
         saved = key.endswith(_FACTORS) or any(key.startswith(f"{name}.") for name in whole)
         return _PREFIX + key if saved else None
 
-    folder = local_path(folder)
-    checkpoint.save(folder / "adapter_model.safetensors", model, params, rename=rename)
-    with together("save_adapter"):
-        if jax.process_index() == 0:
-            write_json(folder / _CONFIG, _describe(model, adapters, whole), "configuration", indent=2)
+    write_weights(
+        local_path(folder) / "adapter_model.safetensors",
+        plan_tensors(model, params, None, rename),
+        companions=lambda _: {_CONFIG: json_bytes(_describe(model, adapters, whole))},
+        rivals=["adapter_model.bin"],
+    )
 
 
 def _describe(model: Module, adapters: dict[str, LoRA], whole: list[str]) -> dict[str, Any]:

@@ -1,30 +1,149 @@
-"""The files that travel with a model."""
+"""The files that travel with a model, and what an export does with those that it finds in its folder."""
 
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from funcnn.checkpoint.files import CheckpointError, inside, json_bytes, parse_json, read_json
+from funcnn.checkpoint.safetensors_file import read_metadata
+from funcnn.core.paths import listing
+from funcnn.models.config import Config
 from funcnn.models.generation import GENERATION_CONFIG
 
-# The files that travel with a model: its tokenizer, its image processor and how it generates.
-COMPANIONS = (
-    GENERATION_CONFIG,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "preprocessor_config.json",
+CONFIG = "config.json"
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "source.spm", "target.spm"),
 )
+_FILES = (
+    GENERATION_CONFIG,
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
+)
+# What to download. sentence-transformers keeps each step after the model in a folder such as 1_Pooling.
+COMPANIONS = (*_FILES, "[0-9]_[A-Z]*/*")
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+# Saving a model again changes these options.
+_INCIDENTAL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+_RECORD = "funcnn.files"
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
-    paths = [path for pattern in COMPANIONS for path in folder.glob(pattern) if path.is_file()]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    """The tokenizer, processor, generation and sentence-transformers files in a folder, by name."""
+    paths = [path for pattern in _FILES for path in folder.glob(pattern)]
+    paths += [path for step in _embedding_steps(folder) for path in step.glob("[!.]*")]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+
+
+def _embedding_steps(folder: Path) -> list[Path]:
+    """The subfolders that sentence-transformers' list names. Its own errors are for that library to report."""
+    modules = folder / "modules.json"
+    try:
+        return [inside(modules, step["path"]) for step in json.loads(modules.read_bytes()) if step["path"]]
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        return []
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def record_of(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Metadata for the weights, from which the next export can tell which of `files` were edited."""
+    return {_RECORD: json.dumps({name: _digest(files[name]) for name in sorted(files)})}
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    """Empty unless `save_pretrained` wrote the folder's weights."""
+    for path in [folder / "model.safetensors", *folder.glob("model-00001-of-*.safetensors")]:
+        with contextlib.suppress(CheckpointError):
+            return parse_json(str(read_metadata(path).get(_RECORD, {})).encode(), path, "metadata")
+    return {}
+
+
+def _is_same_model(folder: Path, old: Config, config: Config, record: Mapping[str, Any]) -> bool:
+    """Whether the folder holds an earlier state of the model, so that its files are meant for this one."""
+    if any(old.get(name) != config.get(name) for name in ("model_type", "architecture")):
+        return False
+    source = os.path.expanduser(config.source or "")
+    if os.path.isdir(source) and folder.samefile(source):
+        return True
+    before = record or {name: _digest(content) for name, content in old.files.items()}
+    shared = [name for name in _VOCABULARIES if name in before and name in config.files]
+    if any(before[name] != _digest(config.files[name]) for name in shared):
+        return False
+    if not record:
+        return old.without(*_INCIDENTAL) == config.without(*_INCIDENTAL)
+    return bool(shared) or old.get("vocab_size") == config.get("vocab_size")
+
+
+def _with_overrides(found: bytes, own: bytes, old: Config, config: Config) -> bytes:
+    """The folder's generation file, with the options that the model has been given since."""
+    path = Path(GENERATION_CONFIG)
+    options = parse_json(own, path, "configuration").items()
+    changed = {name: value for name, value in options if old.get(name) != config.get(name) == value}
+    return json_bytes(parse_json(found, path, "configuration") | changed) if changed else found
+
+
+def changes_to(
+    folder: Path, config: Config, files: Mapping[str, bytes], describes: Callable[[Config], bool]
+) -> dict[str, bytes | Path | None]:
+    """What to write and delete, so that the folder holds a model's `files` and the user's edits to them.
+
+    A file that must go is moved to a subfolder, unless an export wrote it just as it is.
+    """
+    found, record = read_companions(folder), _read_record(folder)
+    try:
+        old = Config(read_json(folder / CONFIG, "configuration"), found)
+    except CheckpointError:
+        old = None
+    same = old is None or _is_same_model(folder, old, config, record)
+    changes: dict[str, bytes | Path | None] = {**dict.fromkeys(found), **files}
+    displaced = [name for name in _ADAPTER if (folder / name).is_file()]
+    disputed = []
+    for name, content in found.items():
+        if _digest(content) == record.get(name) or content in (files.get(name), config.files.get(name)):
+            continue
+        if not same:
+            displaced.append(name)
+            continue
+        changes[name] = content
+        if name in files and record.get(name) != _digest(files[name]):
+            disputed.append(name)
+            if name == GENERATION_CONFIG and old is not None:
+                changes[name] = _with_overrides(content, files[name], old, config)
+    if old is not None and record and _digest(json_bytes(dict(old))) != record.get(CONFIG):
+        if same and record.get(CONFIG) == _digest(files[CONFIG]) and describes(old):
+            del changes[CONFIG]
+        elif old != config:
+            displaced.append(CONFIG)
+
+    if disputed:
+        warnings.warn(
+            f"{folder} keeps its own {listing(disputed)}, which the model has in another version. "
+            "Delete a file there to get the model's.",
+            stacklevel=4,
+        )
+    if displaced:
+        aside = next(
+            name for n in itertools.count(1) if not os.path.lexists(folder / (name := f"replaced-{n}"))
+        )
+        warnings.warn(
+            f"{listing(displaced)} in {folder} would not fit the new model, and will move to {aside}/.",
+            stacklevel=4,
+        )
+        changes = {
+            **dict.fromkeys(displaced),
+            **changes,
+            **{f"{aside}/{name}": folder / name for name in displaced},
+        }
+    return changes

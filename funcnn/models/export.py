@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from funcnn import checkpoint
-from funcnn.checkpoint.files import atomic_write, local_path, make_folder, write_json
-from funcnn.checkpoint.processes import together
+from funcnn.checkpoint.export import plan_tensors, write_weights
+from funcnn.checkpoint.files import json_bytes, local_path
 from funcnn.core import Module
 from funcnn.core.paths import Tree
 from funcnn.layers.lora import adapters_of, merge_lora
 from funcnn.models import resnet
+from funcnn.models.companions import CONFIG, changes_to, record_of
 from funcnn.models.config import Config
+from funcnn.models.description import differences, named
 from funcnn.models.generation import GENERATION_CONFIG, generation_options
 from funcnn.models.registry import family_of
 
@@ -31,7 +31,8 @@ def save_pretrained(
     """Writes a folder that transformers or timm opens, and `from_pretrained` too.
 
     It holds the weights, `config.json`, the generation configuration and the source's tokenizer files. LoRA
-    adapters are merged into the weights. With several processes, all of them must call this.
+    adapters are merged into the weights. The folder changes all at once: edits to its tokenizer files stay, and
+    another model's files go. With several processes, all of them must call this.
 
     Args:
         folder: Where to write. It is made if need be.
@@ -39,6 +40,9 @@ def save_pretrained(
         params: Its parameters.
         state: Its buffers.
         max_shard_size: Past this size the weights are written as shards with an index.
+
+    Raises:
+        ValueError: The model's layers were changed, so that its configuration would build another.
     """
     config = getattr(model, "config", None)
     if not isinstance(config, Config):
@@ -48,19 +52,35 @@ def save_pretrained(
         )
     if adapters_of(model):
         model, params = merge_lora(model, params)
-    folder, family = local_path(folder), family_of(config)
+    config, family = named(config, model).without("transformers_weights"), family_of(config)
     if family is not resnet.TIMM:
         # transformers casts the weights to the dtype that the configuration names.
         config = config.without("torch_dtype").with_(dtype=_main_dtype(params))
+    if found := differences(config, model):
+        more = f"\n  and {len(found) - 5} more" if len(found) > 5 else ""
+        raise ValueError(
+            "the model's configuration would build another model, so nothing was saved:\n  "
+            + "\n  ".join(found[:5])
+            + f"{more}\nDescribe the change, as in model.with_(config=model.config.with_(activation_function="
+            "'relu')), or write the weights alone with fn.checkpoint.save."
+        )
 
-    weights = folder / "model.safetensors"
-    checkpoint.save(
-        weights, model, params, state, family.file_key, max_shard_size=max_shard_size, aliases=False
+    def describes(edited: Config) -> bool:
+        try:
+            fits = named(edited, model) == edited and not differences(edited, model)
+        except (ValueError, NotImplementedError):
+            return False
+        return fits and all(edited.get(name) == config.get(name) for name in ("dtype", "model_type"))
+
+    files = _files(config, generates=hasattr(model, "prefill"))
+    write_weights(
+        local_path(folder) / "model.safetensors",
+        plan_tensors(model, params, state, family.file_key, aliases=False),
+        max_shard_size,
+        companions=lambda folder: changes_to(folder, config, files, describes),
+        rivals=["pytorch_model.bin"],
+        metadata=record_of(files),
     )
-    with together("save_pretrained"):
-        if jax.process_index() == 0:
-            _write_companions(folder, config, generates=hasattr(model, "prefill"))
-            write_json(folder / "config.json", dict(config), "configuration", indent=2)
 
 
 def _main_dtype(params: Mapping[str, Any]) -> str:
@@ -69,12 +89,11 @@ def _main_dtype(params: Mapping[str, Any]) -> str:
     return str(dtypes.pop()) if len(dtypes) == 1 else "float32"
 
 
-def _write_companions(folder: Path, config: Config, generates: bool) -> None:
-    for name, content in config.files.items():
-        if generates or name != GENERATION_CONFIG:
-            make_folder((folder / name).parent)
-            with atomic_write(folder / name) as file:
-                file.write(content)
-    if generates and GENERATION_CONFIG not in config.files:
+def _files(config: Config, generates: bool) -> dict[str, bytes]:
+    files = config.files | {CONFIG: json_bytes(dict(config))}
+    if not generates:
+        files.pop(GENERATION_CONFIG, None)
+    elif GENERATION_CONFIG not in files:
         options = {name: value for name, value in generation_options(config).items() if value is not None}
-        write_json(folder / GENERATION_CONFIG, options, "generation configuration", indent=2)
+        files[GENERATION_CONFIG] = json_bytes(options)
+    return files

@@ -28,7 +28,7 @@ def test_the_library_reads_a_saved_file(tmp_path):
     save(str(path), Net(), *net_trees())
     assert_identical(safetensors.numpy.load_file(path), net_tensors())
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata() == {"format": "pt"}
+        assert file.metadata()["format"] == "pt"
 
 
 def test_past_the_size_limit_it_writes_shards_and_an_index(tmp_path):

@@ -151,7 +151,7 @@ def test_save_returns_before_writing_and_is_safe_from_the_next_step(tmp_path, mo
     host, extra = np.ones(3), {"seen": [1]}
     with Manager(tmp_path) as manager:
         manager.save(1, [*arrays, host], extra)
-        assert Manager(tmp_path).latest_step() is None
+        assert not list(tmp_path.glob("step-*"))
         arrays = jax.block_until_ready(step(step(arrays)))
         host[...], extra["seen"][0] = 5, 5
         go.set()
@@ -220,8 +220,9 @@ def test_bad_options_are_refused(options, tmp_path):
 @pytest.mark.parametrize(
     ("options", "kept", "best"),
     [
-        ({"keep": 2}, [4, 5], 4),
-        ({"keep": None}, [0, 1, 2, 3, 4, 5], 1),
+        ({"keep": 2}, [1, 4, 5], 1),
+        ({"keep": 2, "keep_best": 0}, [4, 5], 4),
+        ({}, [0, 1, 2, 3, 4, 5], 1),
         ({"keep": 1, "keep_best": 2}, [1, 4, 5], 1),
         ({"keep": 1, "keep_best": 1, "mode": "max"}, [0, 5], 0),
     ],

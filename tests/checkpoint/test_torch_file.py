@@ -147,6 +147,7 @@ def test_a_trainers_other_files_are_not_taken_for_weights(tmp_path):
     assert_identical(load(tmp_path, Net()), net_trees())
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_a_whole_file_that_pytorch_cannot_open_safely_is_not_called_damaged(tmp_path):
     torch.save(weights(), tmp_path / "new.pt", pickle_protocol=4)
     with pytest.raises(CheckpointError, match=r"new\.pt: the file uses pickle protocol 4"):
