@@ -7,7 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import funcnn as fn
+
 COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
+
+
+def plain(function):
+    """`function` with every faster form turned off."""
+
+    def run(*args):
+        with fn.reference_kernels():
+            return function(*args)
+
+    return run
 
 
 def _scalar(function):

@@ -1,4 +1,7 @@
-"""Which dtype a computation runs in."""
+"""Which dtype and precision a computation runs in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +42,14 @@ def product_precision(dtype: DTypeLike) -> str:
     if jnp.finfo(dtype).bits < 32 and chosen in (None, "highest"):
         return "default"
     return chosen or "highest"
+
+
+def bare_products(params: Any, autocast: DTypeLike | None) -> AbstractContextManager[Any]:
+    """The precision of a model's own `x @ w`. JAX has one setting for all dtypes, so only a wide model raises it."""
+    half = autocast is not None or any(
+        x.dtype in (jnp.float16, jnp.bfloat16) for x in jax.tree.leaves(params)
+    )
+    return nullcontext() if half else jax.default_matmul_precision(product_precision(jnp.float32))
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:

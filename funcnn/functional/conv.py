@@ -1,14 +1,12 @@
 """Convolutions and transposed convolutions in one, two and three dimensions."""
 
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from funcnn.core.precision import floating, product_input
-from funcnn.functional._convolution.geometry import Geometry
-from funcnn.functional._convolution.primitive import convolution
-from funcnn.functional._layout import channels_last, is_image
+from funcnn.core.precision import floating, product_operands
 from funcnn.functional._windows import Size, check_rank, per_axis
 from funcnn.functional.norm import check_channels
+from funcnn.ops.convolution import Geometry, convolution
 from funcnn.ops.linear import plus_bias
 from funcnn.ops.windows import Sliding, span
 
@@ -38,7 +36,7 @@ def conv2d(
     """Slides `weight` over `input`, without flipping it.
 
     Args:
-        input: `(N, in, H, W)`, or `(in, H, W)`. Its dtype is the result's.
+        input: `(N, in, H, W)`, or `(in, H, W)`.
         weight: `(out, in / groups, kH, kW)`.
         bias: `(out,)`.
         stride: The step between windows.
@@ -92,7 +90,7 @@ def conv_transpose2d(
     """The transpose of `conv2d`: every input position adds a copy of the kernel to the output.
 
     Args:
-        input: `(N, in, H, W)`, or `(in, H, W)`. Its dtype is the result's.
+        input: `(N, in, H, W)`, or `(in, H, W)`.
         weight: `(in, out / groups, kH, kW)`.
         bias: `(out,)`.
         stride: The step between the copies.
@@ -147,7 +145,7 @@ def conv(
         )
     outputs = [(n - reach) // s + 1 for n, reach, s in zip(padded, spans, stride, strict=True)]
     axes = tuple(map(Sliding, size, outputs, kernel, stride, (low for low, _ in sides), dilation))
-    y = convolution("output", Geometry(axes, groups), x if x.ndim == w.ndim else x[None], w)
+    y = convolution(x if x.ndim == w.ndim else x[None], w, result="output", geometry=Geometry(axes, groups))
     return _add_bias(y if x.ndim == w.ndim else y[0], bias, rank)
 
 
@@ -181,7 +179,7 @@ def conv_transpose(
             f"padding {padding} crops the output of shape {x.shape} to {size}. Use less padding."
         )
     axes = tuple(map(Sliding, size, x.shape[-rank:], kernel, stride, padding, dilation))
-    y = convolution("input", Geometry(axes, groups), w, x if x.ndim == w.ndim else x[None])
+    y = convolution(w, x if x.ndim == w.ndim else x[None], result="input", geometry=Geometry(axes, groups))
     return _add_bias(y if x.ndim == w.ndim else y[0], bias, rank)
 
 
@@ -213,8 +211,7 @@ def transposed_size(
 
 
 def _operands(rank: int, input: ArrayLike, weight: ArrayLike, groups: int) -> tuple[Array, Array]:
-    x = product_input(input)
-    w = floating(weight, "weight").astype(x.dtype)
+    x, w = product_operands(input=input, weight=weight)
     check_rank(x, rank)
     if w.ndim != rank + 2 or 0 in w.shape:
         raise ValueError(f"expected a weight with {rank + 2} dimensions, none empty, got shape {w.shape}.")
@@ -232,6 +229,4 @@ def _add_bias(y: Array, bias: ArrayLike | None, rank: int) -> Array:
     b, channels = floating(bias, "bias"), y.shape[-rank - 1]
     if b.shape != (channels,):
         raise ValueError(f"expected a bias of shape ({channels},), got shape {b.shape}.")
-    if y.ndim == rank + 2 and is_image(y):
-        return channels_last(lambda y: plus_bias(y, lax.broadcast_to_rank(b, y.ndim)), y)
     return plus_bias(y, b.reshape(channels, *(1,) * rank))

@@ -10,16 +10,12 @@ from jax.typing import ArrayLike
 
 from funcnn.core.precision import floating
 from funcnn.functional._arguments import dimension, integers, widened
-from funcnn.functional._standardize import image_order, standardize, standardize_with
-from funcnn.functional._sums import Axes, affine
+from funcnn.ops import norm as ops
+from funcnn.ops.norm import Axes
 
 
-def _scale_elements(x: Array, weight: Array | None, bias: Array | None) -> Array:
-    if weight is not None and bias is not None:
-        return affine(x, weight, bias)
-    if weight is not None:
-        x = x * weight
-    return x if bias is None else x + bias
+def _eps(eps: float, x: Array) -> Array:
+    return jnp.array(eps, x.dtype, ndmin=x.ndim)
 
 
 def _along(x: Array, axes: Axes, **arrays: ArrayLike | None) -> list[Array | None]:
@@ -109,11 +105,8 @@ def batch_norm(
     if not training:
         if mean is None or variance is None:
             raise ValueError("expected running_mean and running_var outside training, got None.")
-        return (
-            standardize_with(wide, mean, variance, weight, bias, eps).astype(dtype),
-            running_mean,
-            running_var,
-        )
+        y = ops.standardize_with(wide, *jax.lax.stop_gradient((mean, variance)), weight, bias, _eps(eps, wide))
+        return y.astype(dtype), running_mean, running_var
     if count == 0:
         return wide.astype(dtype), running_mean, running_var
     if count == 1:
@@ -121,8 +114,8 @@ def batch_norm(
             f"expected more than one value for each channel in training, got shape {wide.shape}. "
             "Use a larger batch, or drop a last batch of one."
         )
-    y, mean, variance = standardize(
-        wide, weight, bias, eps, reduced, image_order(wide) if axes == (1,) else None
+    y, mean, variance = ops.standardize(
+        wide, weight, bias, _eps(eps, wide), axes=reduced, channels=axes == (1,)
     )
     running_mean = _blend(running_mean, mean.transpose(axes + reduced), momentum)
     running_var = _blend(running_var, variance.transpose(axes + reduced) * (count / (count - 1)), momentum)
@@ -159,7 +152,8 @@ def instance_norm(
     )
     if wide.size == 0:
         return wide.astype(dtype), running_mean, running_var
-    y, mean, variance = standardize(wide, weight, bias, eps, tuple(range(2, wide.ndim)), image_order(wide))
+    positions = tuple(range(2, wide.ndim))
+    y, mean, variance = ops.standardize(wide, weight, bias, _eps(eps, wide), axes=positions, channels=True)
     running_mean = _blend(running_mean, mean.mean(0), momentum)
     running_var = _blend(running_var, variance.mean(0) * (count / (count - 1)), momentum)
     return y.astype(dtype), running_mean, running_var
@@ -191,7 +185,10 @@ def group_norm(
         raise ValueError(f"expected more than one value for each of {num_groups} groups, got {wide.shape}.")
     if wide.size == 0:
         return wide.astype(dtype)
-    y, *_ = standardize(wide, weight, bias, eps, tuple(range(2, wide.ndim)), image_order(wide), num_groups)
+    positions = tuple(range(2, wide.ndim))
+    y, *_ = ops.standardize(
+        wide, weight, bias, _eps(eps, wide), axes=positions, channels=True, groups=num_groups
+    )
     return y.astype(dtype)
 
 
@@ -214,8 +211,8 @@ def layer_norm(
     """Normalises `(..., *normalized_shape)` over `normalized_shape`, the shape of `weight` and `bias`."""
     wide, dtype = widened(input)
     axes = _trailing_axes(wide, normalized_shape)
-    normalized, *_ = standardize(wide, None, None, eps, axes)
-    return _scale_elements(normalized, *_along(wide, axes, weight=weight, bias=bias)).astype(dtype)
+    normalized, *_ = ops.standardize(wide, None, None, _eps(eps, wide), axes=axes)
+    return ops.affine(normalized, *_along(wide, axes, weight=weight, bias=bias)).astype(dtype)
 
 
 def rms_norm(
@@ -232,8 +229,8 @@ def rms_norm(
     axes = _trailing_axes(wide, normalized_shape)
     if eps is None:
         eps = float(jnp.finfo(wide.dtype).eps)
-    normalized = wide * jax.lax.rsqrt(jnp.square(wide).mean(axes, keepdims=True) + eps)
-    return _scale_elements(normalized, *_along(wide, axes, weight=weight, bias=None)).astype(dtype)
+    weight, *_ = _along(wide, axes, weight=weight)
+    return ops.rms_norm(wide, weight, eps, axes).astype(dtype)
 
 
 def local_response_norm(

@@ -13,9 +13,26 @@ from funcnn.core.module import bind, scope_of
 from funcnn.core.node import altered, walk_leaves
 from funcnn.core.paths import Layers, Path
 from funcnn.core.scope import Effects, Scope
-from funcnn.layers import _image_loop
 
 __all__ = ["Remat", "Scan"]
+
+# True while a `Remat` outside `jit` traces its body, which will then run one operation at a time.
+_eager_body = jax.make_user_context(False)
+
+
+def _is_eager() -> bool:
+    """Whether operations run as they come, and are not collected into a program."""
+    return _eager_body.value or not isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
+
+
+def _in_turn(body: Callable[..., Any], carry: Any, layers: Any) -> tuple[Any, Any]:
+    """`lax.scan` as a Python loop. Outside `jit`, JAX would compile the new body at every call, and keep it."""
+    leaves, tree = jax.tree.flatten(layers)
+    carry, outputs = jax.tree.map(jnp.asarray, carry), []
+    for layer in zip(*map(jnp.unstack, leaves), strict=True):
+        carry, output = body(carry, jax.tree.unflatten(tree, layer))
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
 
 
 def _arrays_of(scope: Scope, paths: list[Path]) -> tuple[dict[str, Array], list[Any]]:
@@ -43,7 +60,8 @@ class Remat(Wrapper):
             return altered(module, {"_fn_scope": scope})(*args, **kwargs), _arrays_of(scope, paths)
 
         # A loop already keeps XLA from merging the second run into the first.
-        output, (written, outputs) = jax.checkpoint(body, prevent_cse=not outer.layer)()
+        with _eager_body(_is_eager()):
+            output, (written, outputs) = jax.checkpoint(body, prevent_cse=not outer.layer)()
         outer.absorb(Effects(written, list(zip(paths, outputs, strict=True))))
         return output
 
@@ -90,16 +108,17 @@ class Scan(Module):
         counts = outer.keys.counts.copy()
 
         def body(carry: Any, layer: tuple[Array, dict[str, Any]]) -> Any:
-            # The body may be traced twice, and must draw the same keys.
+            # The body may run several times, and must draw the same keys.
             outer.keys.counts.subtract(outer.keys.counts - counts)
             scope = inside(layer[1], (layer[0],))
             output = bind(block, scope, self._fn_segments("block"))(carry, *args, **kwargs)
             dtypes[:] = [jax.tree.map(jnp.result_type, output)]
             return _as_carry(output, carry), _arrays_of(scope, paths)
 
+        loop: Callable[..., Any] = _in_turn if _is_eager() else jax.lax.scan
         while True:
             try:
-                x, (written, outputs) = _image_loop.scan(block, body, x, (jnp.arange(self.n), stacked))
+                x, (written, outputs) = loop(body, x, (jnp.arange(self.n), stacked))
                 break
             except _Widened as wider:
                 x = jax.tree.map(jnp.asarray, x, wider.args[0])

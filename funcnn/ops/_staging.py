@@ -6,7 +6,7 @@ into a `_Gradient`. Any further transform of these sees the plain function.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -41,6 +41,22 @@ class Form:
     backward: Function | None
     when: Function | None
     exportable: bool
+    essential: bool
+
+    def takes(self, arrays: Sequence[Any], settings: dict[str, Any]) -> bool:
+        return self.when is None or self.when(*arrays, **settings)
+
+
+class Bilinear(NamedTuple):
+    """The rules of an operation that is linear in each of its two arrays. Its forms then serve every transform.
+
+    Attributes:
+        transpose: `transpose(index, cotangent, other, **settings)` gives the gradient of one array.
+        batch: `batch(arrays, dims, **settings)` gives the result under `vmap`, and its mapped axis.
+    """
+
+    transpose: Function
+    batch: Function
 
 
 class Call(NamedTuple):
@@ -51,10 +67,14 @@ class Call(NamedTuple):
     inputs: Any
     settings: tuple[tuple[str, Any], ...]
     precision: str | None
+    bilinear: Bilinear | None
+
+    def under(self, function: Function, *arguments: Any) -> Any:
+        with jax.default_matmul_precision(self.precision):
+            return function(*arguments, **dict(self.settings))
 
     def run(self, function: Function, operands: Sequence[Any], *first: Any) -> Any:
-        with jax.default_matmul_precision(self.precision):
-            return function(*first, *self.inputs.unflatten(operands), **dict(self.settings))
+        return self.under(function, *first, *self.inputs.unflatten(operands))
 
     def plain(self, *operands: Any) -> Any:
         return self.run(self.reference, operands)
@@ -62,13 +82,15 @@ class Call(NamedTuple):
 
 def stage(call: Call, operands: Sequence[Any]) -> Any:
     """The result of a call that has a form."""
-    return _staged(call, *operands)
+    return _value(call, *operands) if call.bilinear else _staged(call, *operands)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _staged(call: Call, *operands: Any) -> Any:
-    if not any(form.forward for form in call.forms):
-        return call.plain(*operands)
+    return _value(call, *operands) if any(form.forward for form in call.forms) else call.plain(*operands)
+
+
+def _value(call: Call, *operands: Any) -> Any:
     traced = _trace(Call.plain, call, *operands)
     return traced.out_tree.unflatten(_bind(_Value(call), operands, traced.jaxpr.out_avals))
 
@@ -306,17 +328,24 @@ def _lower(
 
 
 def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [not isinstance(t, ad.Zero) for t in tangents]
+    bind, moving = partial(_primitive.bind, **params), [not isinstance(t, ad.Zero) for t in tangents]
+    if params["step"].call.bilinear:
+        pairs = compress([(tangents[0], primals[1]), (primals[0], tangents[1])], moving)
+        return bind(*primals), [reduce(ad.add_jaxvals, (bind(*pair)[0] for pair in pairs))]
     function = _of(partial(_plain, **params), primals, moving)
-    _, slopes = jax.jvp(function, tuple(compress(primals, moving)), tuple(compress(tangents, moving)))
-    return _primitive.bind(*primals, **params), slopes
+    return bind(*primals), jax.jvp(
+        function, tuple(compress(primals, moving)), tuple(compress(tangents, moving))
+    )[1]
 
 
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, step: Any, types: Any, used: Mask, **_: Any
 ) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
-    # The tangent of an operand may be a known zero, which has no gradient.
+    if rules := step.call.bilinear:
+        index, cotangent = linear.index(True), ad.instantiate_zeros(cotangents[0])
+        gradient = step.call.under(rules.transpose, index, cotangent, operands[1 - index])
+        return _merged(linear, [gradient], [None, None])
     filled = [ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in operands]
     if not isinstance(step, _Tangent):
         function = _of(partial(_plain, step=step, used=used), filled, linear)
@@ -335,6 +364,10 @@ def _transpose(
 
 
 def _batch(operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    call = params["step"].call
+    if call.bilinear:
+        result, dim = call.under(call.bilinear.batch, operands, dims)
+        return [result], [dim]
     results = jax.vmap(partial(_plain, **params), tuple(dims))(*operands)
     return results, [0] * len(results)
 

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 from jax import lax
 
-from funcnn.ops._staging import Call, Form, Function, on_one_device, stage
+from funcnn.ops._staging import Bilinear, Call, Form, Function, on_one_device, stage
 
-__all__ = ["KERNELS", "Kernel", "differentiated", "kernel", "on_one_device", "reference_kernels"]
+__all__ = ["KERNELS", "Bilinear", "Kernel", "differentiated", "kernel", "on_one_device", "reference_kernels"]
 
 KERNELS: list["Kernel"] = []
 
@@ -41,6 +41,7 @@ class Kernel:
         functools.update_wrapper(self, reference)
         self.reference = reference
         self.forms: list[Form] = []
+        self.bilinear: Bilinear | None = None
         KERNELS.append(self)
 
     def register(
@@ -52,6 +53,7 @@ class Kernel:
         backward: Function | None = None,
         when: Callable[..., bool] | None = None,
         exportable: bool = True,
+        essential: bool = False,
     ) -> None:
         """Adds a form. Its functions take the operation's arguments, and no transform is applied to them.
 
@@ -64,28 +66,35 @@ class Kernel:
                 `saved` is None. Without `backward`, the form does not run under differentiation.
             when: Whether the form takes these shapes, dtypes and settings. A platform's first such form runs.
             exportable: False for a form that calls a library, as `jax.export` cannot serialise that.
+            essential: True where XLA compiles the plain function wrongly. `reference_kernels` leaves it on.
         """
-        self.forms.append(Form(platform, forward, keep, backward, when, exportable))
+        self.forms.append(Form(platform, forward, keep, backward, when, exportable, essential))
 
     def chosen(self, *arrays: Any, **settings: Any) -> tuple[Form, ...]:
         """The forms that take this call, at most one for each platform."""
-        # Only JAX's own operations have rules for shardings that are part of a type.
-        explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(arrays))
-        if _plain_only.value or explicit:
-            return ()
         forms: dict[str, Form] = {}
         for form in self.forms:
-            if form.platform not in forms and (form.when is None or form.when(*arrays, **settings)):
+            allowed = form.platform not in forms and (form.essential or not _plain_only.value)
+            if allowed and form.takes(arrays, settings):
                 forms[form.platform] = form
         return tuple(forms.values())
 
     def __call__(self, *arrays: Any, **settings: Any) -> Any:
-        forms = self.chosen(*arrays, **settings)
-        if not forms:
-            return self.reference(*arrays, **settings)
         operands, tree = jax.tree.flatten(arrays)
+        forms = self.chosen(*arrays, **settings)
+        # Only JAX's own operations have rules for shardings that are part of a type.
+        explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands)
+        if explicit and any(form.essential and form.takes(arrays, settings) for form in self.forms):
+            types = jax.eval_shape(functools.partial(self.reference, **settings), *arrays)
+            placement = jax.tree.map(lambda result: result.sharding, types)
+            return jax.sharding.auto_axes(functools.partial(self, **settings), out_sharding=placement)(
+                *arrays
+            )
+        if explicit or not forms:
+            return self.reference(*arrays, **settings)
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        return stage(Call(self.reference, forms, tree, tuple(settings.items()), precision), _alike(operands))
+        call = Call(self.reference, forms, tree, tuple(settings.items()), precision, self.bilinear)
+        return stage(call, _alike(operands))
 
 
 def kernel(reference: Function) -> Kernel:

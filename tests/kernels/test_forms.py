@@ -13,9 +13,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import funcnn as fn
 from funcnn.ops.dispatch import KERNELS, Kernel
-from tests.forms import TRANSFORMS, assert_same_values, gradient
+from tests.forms import TRANSFORMS, assert_same_values, gradient, plain
 
 FILES = sorted(Path(__file__).parent.glob("rows_*.py"))
 ROWS = [row for file in FILES for row in importlib.import_module(f"tests.kernels.{file.stem}").ROWS]
@@ -68,14 +67,6 @@ def arguments(row):
     return [jnp.asarray(rng.standard_normal(shape), row.dtype) for shape in row.shapes]
 
 
-def plain(function):
-    def run(*args):
-        with fn.reference_kernels():
-            return function(*args)
-
-    return run
-
-
 def lowered(function, row, platform):
     return jax.jit(function).trace(*arguments(row)).lower(lowering_platforms=(platform,)).as_text()
 
@@ -113,7 +104,13 @@ def test_every_form_has_a_row_for_every_transform():
     reached = {
         form for row in ROWS if row.every_transform for form in forms_of(row) if form.platform == row.platform
     }
-    missing = [(k.__name__, form.platform) for k in KERNELS for form in k.forms if form not in reached]
+    # An essential form has no plain function to equal. It is tested against a run on one device.
+    missing = [
+        (k.__name__, form.platform)
+        for k in KERNELS
+        for form in k.forms
+        if form not in reached and not form.essential
+    ]
     assert not missing
 
 

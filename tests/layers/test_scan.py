@@ -126,3 +126,23 @@ BLOCK = fn.Linear(4, 4)
 def test_misuse_names_its_cause(build, method, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         build().apply(build().init(KEY), X, method=method)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [fn.Scan(Block(), 2), fn.Remat(Block()), fn.Remat(fn.Scan(Block(), 2)), fn.Scan(fn.Remat(Block()), 2)],
+    ids=["scan", "remat", "remat of scan", "scan of remat"],
+)
+def test_without_jit_a_second_call_gives_the_same_and_compiles_nothing(model, caplog):
+    def loss(params):
+        y, new = model.apply_with_state(params, state, X, train=True, rng=KEY)
+        return (y * X).sum(), new
+
+    def call():
+        return loss(params), jax.grad(loss, has_aux=True)(params)
+
+    params, state = model.init(KEY), model.init_state()
+    assert_same(call(), jax.jit(call)(), 1e-4)
+    with jax.log_compiles():
+        call()
+    assert "Compiling" not in caplog.text

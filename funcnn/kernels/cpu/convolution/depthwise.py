@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funcnn.functional._convolution.geometry import Geometry, reversed_geometry
-from funcnn.functional._fusion import stored
+from funcnn.kernels.cpu.convolution.patches import reversed_geometry
+from funcnn.kernels.cpu.fusion import stored
+from funcnn.ops.convolution import Geometry
 from funcnn.ops.windows import Sliding, span, take
 
 # LLVM vectorises a reduction over the channels only if it can unroll the reduced axis for every tap.

@@ -10,9 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funcnn.functional._convolution.geometry import Geometry, native_padding, reversed_axis, reversed_geometry
-from funcnn.functional._convolution.patches import fold, unfold, unfold_by_channel
-from funcnn.functional._fusion import stored
+from funcnn.kernels.cpu.convolution.patches import (
+    fold,
+    reversed_axis,
+    reversed_geometry,
+    unfold,
+    unfold_by_channel,
+)
+from funcnn.kernels.cpu.fusion import stored
+from funcnn.ops.convolution import Geometry, native_padding
 from funcnn.ops.windows import Sliding, span
 
 
@@ -101,7 +107,7 @@ def weight_from_patches(x: Array, y: Array, geometry: Geometry) -> Array:
     channels = y.shape[-1]
     patches = _patches(x, geometry, channels)
     rows = _grouped(y, geometry.groups).reshape(*patches.shape[:2], -1)
-    w = summed_over_rows(rows, patches)
+    w = _summed_over_rows(rows, patches)
     if not _keeps_weight_order(rows.shape[1], channels, geometry):
         w = _swap_minor(w, geometry.taps)
     return w.reshape(channels, -1, *geometry.kernel)
@@ -130,7 +136,7 @@ def weight_from_both_sides(x: Array, y: Array, geometry: Geometry) -> Array:
     """One product of the input, shifted along the later axes, with the output, shifted along the first."""
     groups, inputs, outputs = geometry.groups, x.shape[-1] // geometry.groups, y.shape[-1]
     x, y = _later_taps(x, geometry), _first_taps(y, geometry)
-    w = summed_over_rows(lax.collapse(y, 1, -1), lax.collapse(x, 1, -1))
+    w = _summed_over_rows(lax.collapse(y, 1, -1), lax.collapse(x, 1, -1))
     w = jnp.flip(w.reshape(groups, geometry.kernel[0], outputs // groups, -1, inputs), 1)
     return w.transpose(0, 2, 4, 1, 3).reshape(outputs, inputs, *geometry.kernel)
 
@@ -151,7 +157,7 @@ def _square_matrix(w: Array, geometry: Geometry) -> Array:
     return lax.collapse(lax.collapse(w.transpose(0, 3, 1, 4, 2), 3), 1, 3)
 
 
-def summed_over_rows(a: Array, b: Array) -> Array:
+def _summed_over_rows(a: Array, b: Array) -> Array:
     """`a.T @ b` for each group. XLA:CPU is slow at reading a left operand by columns, so that is the narrower."""
     if isinstance(a.shape[1], int) and b.shape[2] < a.shape[2] < a.shape[1]:
         return lax.optimization_barrier(_product(b, a, (1, 1))).swapaxes(1, 2)

@@ -10,11 +10,23 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from funcnn.functional._fusion import stored
+from funcnn.kernels.cpu.fusion import stored
+from funcnn.ops.convolution import Geometry
 from funcnn.ops.windows import Joint, Sliding, sources, sum_of_takes, take
 
 # All axes go in one pass if rows are this long, the table of positions is this small, and a sum has so few terms.
 _LEAST_CHANNELS, _LARGEST_TABLE, _MOST_TERMS = 16, 2**16, 9
+
+
+def reversed_axis(axis: Sliding) -> Sliding:
+    """The windows that lead from an unstrided axis's outputs back to its inputs, with the taps reversed."""
+    padding = (axis.kernel - 1) * axis.dilation - axis.padding
+    return axis._replace(size=axis.outputs, outputs=axis.size, padding=padding)
+
+
+def reversed_geometry(geometry: Geometry) -> Geometry:
+    """`reversed_axis` along every axis."""
+    return geometry._replace(axes=tuple(map(reversed_axis, geometry.axes)))
 
 
 def unfold(x: Array, index: int, axes: Sequence[Sliding]) -> Array:

@@ -4,45 +4,40 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from funcnn.core.precision import accumulator
-from funcnn.functional._convolution import dense, depthwise, winograd
-from funcnn.functional._convolution.geometry import Geometry, Role, others, reversed_geometry
-from funcnn.functional._fusion import stored
-from funcnn.functional._primitives import has_typed_axes, matmul_precision
+from funcnn.kernels import compat
+from funcnn.kernels.cpu.convolution import dense, depthwise
+from funcnn.kernels.cpu.convolution.patches import reversed_geometry
+from funcnn.kernels.cpu.fusion import stored
+from funcnn.ops.convolution import Geometry, Role, convolution, others
+from funcnn.ops.dispatch import on_one_device
 
 Form = Callable[[Array, Array, Geometry], Array]
 """Takes two of input, weight and output and gives the third. Activations have their channels last."""
 
 
-def choose(
-    result: Role, geometry: Geometry, batch: int, weight: tuple[int, ...], alone: bool, backward: bool
-) -> Form:
-    """The fastest form known for a batch size and a weight's shape, `alone` on one device or on a mesh."""
-    outputs, inputs = weight[0] // geometry.groups, weight[1]
+def _choose(result: Role, geometry: Geometry, batch: int, weight: tuple[int, ...]) -> Form:
+    """The fastest form known for a batch size and a weight's shape.
+
+    Each sums the plain form's own terms. Winograd's method would not, and would leave rounding errors where a
+    gradient is exactly 0, which Adam turns into whole steps.
+    """
+    outputs, inputs, alone = weight[0] // geometry.groups, weight[1], on_one_device()
     if inputs == 1 and (outputs == 1 or (geometry.groups > 1 and outputs < 8)):
         return {"output": depthwise.output, "input": depthwise.input, "weight": depthwise.weight}[result]
-
-    # Winograd's rounding would break a forward pass's exact zeros and ties, which steer the gradients of a ReLU or
-    # a max pooling after it. Between devices, its transformed weights would be four times the traffic.
-    if alone and backward and _winograd_pays(geometry, batch, inputs, outputs):
-        return {"output": winograd.output, "input": winograd.input, "weight": winograd.weight}[result]
 
     # The library convolution wants the weight transposed, which deep in a network is the largest array.
     positions = batch * math.prod(geometry.outputs) if isinstance(batch, int) else math.inf
     direct = geometry.groups == 1 and geometry.taps > 1 and positions >= 4 * outputs
     if positions >= outputs and _both_sides_pay(result, geometry, inputs, outputs):
-        form = {
+        return {
             "output": dense.output_from_both_sides,
             "input": dense.input_from_both_sides,
             "weight": dense.weight_from_both_sides,
         }[result]
-        # A quarter's copies of a large image stay in the cache more often.
-        large = isinstance(positions, int) and positions * weight[0] >= 2**18
-        return partial(_in_quarters, form, result) if alone and large and geometry.groups % 4 == 0 else form
 
     if result == "output":
         # The library has no fast kernel for a window of a few values.
@@ -58,18 +53,6 @@ def choose(
         bands = alone and _bands_side_by_side(reversed_geometry(geometry), batch, outputs, inputs)
         return partial(dense.input_side_by_side, bands=bands) if bands else dense.input_direct
     return dense.weight_from_patches
-
-
-def _in_quarters(form: Form, result: Role, a: Array, b: Array, geometry: Geometry) -> Array:
-    """`form` on a quarter of the groups at a time. For one device only."""
-    if has_typed_axes(a, b):  # A `shard_map` may leave the channels to XLA.
-        return form(a, b, geometry)
-    axis = {"input": -1, "weight": 0, "output": -1}
-    firsts, seconds = (jnp.split(x, 4, axis[role]) for x, role in zip((a, b), others(result), strict=True))
-    quarter = geometry._replace(groups=geometry.groups // 4)
-    parts = [form(first, second, quarter) for first, second in zip(firsts, seconds, strict=True)]
-    joined = jnp.concatenate(parts, axis[result])
-    return joined if result == "weight" else stored(joined)
 
 
 def _both_sides_pay(result: Role, geometry: Geometry, inputs: int, outputs: int) -> bool:
@@ -90,7 +73,7 @@ def _is_slow_stem(geometry: Geometry, positions: float, inputs: int, outputs: in
 
     Before jax 0.11, it has no fast kernel from a small odd number of channels, such as RGB, to 32 or fewer.
     """
-    if jax.__version_info__ >= (0, 11) or len(geometry.axes) != 2 or not isinstance(positions, int):
+    if compat.CONVOLUTION_USES_ALL_CORES or len(geometry.axes) != 2 or not isinstance(positions, int):
         return False
     return inputs in range(3, 16, 2) and outputs <= 32 and positions * inputs * geometry.taps <= 2**25
 
@@ -101,7 +84,7 @@ def _bands_side_by_side(geometry: Geometry, batch: int, inputs: int, outputs: in
     Before jax 0.11, the library shares out only a long row or many channels between cores.
     """
     sized = all(isinstance(size, int) for size in (batch, *geometry.outputs))
-    if jax.__version_info__ >= (0, 11) or len(geometry.axes) != 2 or not sized:
+    if compat.CONVOLUTION_USES_ALL_CORES or len(geometry.axes) != 2 or not sized:
         return 0
     height, row = geometry.outputs
     # XLA gives layers of 16 channels or fewer to another library, which shares out the images.
@@ -122,18 +105,7 @@ def _bands_side_by_side(geometry: Geometry, batch: int, inputs: int, outputs: in
     return int(batch > 1 and shares > 1)
 
 
-def _winograd_pays(geometry: Geometry, batch: int, inputs: int, outputs: int) -> bool:
-    """Many channels must share the transforms of an activation, and many tiles that of the weight."""
-    if matmul_precision() in ("highest", "float32") or not winograd.applies(geometry):
-        return False
-    many_channels = min(inputs, outputs) >= 32 and inputs * outputs >= 2048
-    many_tiles = isinstance(batch, int) and batch * winograd.tiles(geometry) >= 128
-    return many_channels and many_tiles and winograd.saving(geometry) > 2
-
-
-def compute(
-    result: Role, geometry: Geometry, a: Array, b: Array, alone: bool = False, backward: bool = False
-) -> Array:
+def _compute(a: Array, b: Array, *, result: Role, geometry: Geometry) -> Array:
     """`result` from the other two arrays, all channels first.
 
     XLA cancels the transposes between neighbouring layers, so a network runs channels last throughout.
@@ -141,7 +113,7 @@ def compute(
     operands = dict(zip(others(result), (a, b), strict=True))
     shapes = {role: x.shape for role, x in operands.items()}
     shapes[result] = geometry.shape(result, a.shape, b.shape)
-    form = choose(result, geometry, shapes["input"][0], shapes["weight"], alone, backward)
+    form = _choose(result, geometry, shapes["input"][0], shapes["weight"])
     wide = accumulator(a.dtype)
     first, second = (x if role == "weight" else jnp.moveaxis(x, 1, -1) for role, x in operands.items())
     value = form(first.astype(wide), second.astype(wide), geometry).astype(a.dtype)
@@ -149,3 +121,6 @@ def compute(
         return jnp.moveaxis(value, -1, 1)
     # An optimizer reads a gradient in several kernels, each of which would transpose it again.
     return stored(value) if geometry.taps > 1 else value
+
+
+convolution.register("cpu", forward=_compute, when=lambda a, b, **_: 0 not in a.shape + b.shape)

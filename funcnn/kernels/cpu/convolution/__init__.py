@@ -1,0 +1,1 @@
+"""Convolutions on XLA:CPU. `choice` picks among the forms in `dense` and `depthwise`."""

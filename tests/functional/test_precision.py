@@ -1,0 +1,67 @@
+"""The dtype and the precision that products compute in."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcnn as fn
+from tests.data import normal
+
+KEY = jax.random.key(0)
+
+
+class Bare(fn.Module):
+    def __init__(self):
+        self.weight = fn.Param((4, 4), fn.init.ones)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+LAYERS = {
+    "linear": (fn.Linear(64, 64), (4, 64)),
+    "convolution": (fn.Conv2d(4, 4, 3), (2, 4, 5, 5)),
+    "transposed convolution": (fn.ConvTranspose1d(4, 4, 3), (2, 4, 5)),
+    "bare product": (Bare(), (2, 4)),
+}
+
+
+def precisions(model, shape, dtype=jnp.float32):
+    """For each product of the gradient on a GPU, whether it is asked for the highest precision."""
+    params = jax.eval_shape(lambda: model.init(KEY, dtype=dtype))
+    gradient = jax.value_and_grad(lambda params, x: model.apply(params, x).sum(), (0, 1))
+    traced = jax.jit(gradient).trace(params, jax.ShapeDtypeStruct(shape, dtype))
+    lines = re.findall(
+        r"stablehlo\.(?:dot_general|convolution).*", traced.lower(lowering_platforms=("cuda",)).as_text()
+    )
+    return ["HIGHEST" in line for line in lines]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_float32_products_keep_their_precision_unless_another_is_chosen(name):
+    assert precisions(*LAYERS[name]) == [True] * 3
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert precisions(*LAYERS[name]) == [False] * 3
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_half_precision_products_run_at_full_speed(name):
+    model, shape = LAYERS[name]
+    assert precisions(model, shape, jnp.bfloat16) == [False] * 3
+    assert precisions(fn.autocast(model, jnp.bfloat16), shape) == [False] * 3
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_half_precision_batch_gives_a_float32_models_own_result(name, dtype):
+    model, shape = LAYERS[name]
+    params, x = model.init(KEY), jnp.asarray(normal(*shape), dtype)
+    run = jax.jit(jax.value_and_grad(lambda params, x: 1e-9 * jnp.sin(model.apply(params, x)).sum()))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, strict=True),
+        run(params, x),
+        run(params, x.astype("float32")),
+    )
