@@ -5,8 +5,9 @@ Each is a function `(rng, shape, dtype) -> array` that compares by value and pic
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from funcnn.core.forms import Shape
-from funcnn.core.leaves import Initializer
+from funcnn.core.leaves import Initializer, Leaf
 from funcnn.core.precision import accumulator
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "zeros",
 ]
 
+_P = ParamSpec("_P")
 _Kind = Literal["uniform", "normal", "truncated"]
 
 # Compiling a generator costs more than running it, so small leaves share these few flat sizes.
@@ -117,6 +119,22 @@ class _Orthogonal:
         return draw(rng, shape, accumulator(dtype)).astype(dtype)
 
 
+def _maker(function: Callable[_P, Initializer]) -> Callable[_P, Initializer]:
+    """Refuses PyTorch's way of calling an initialiser, on the weight, which here would change nothing."""
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> Initializer:
+        if args and (isinstance(args[0], Leaf) or (function.__name__ != "constant" and np.ndim(args[0]))):
+            raise TypeError(
+                f"fn.init.{function.__name__} takes no weight: it makes an initialiser and changes nothing. Write "
+                f"layer = layer.with_(weight=layer.weight.with_(init=fn.init.{function.__name__}(...)))."
+            )
+        return function(*args, **kwargs)
+
+    return checked
+
+
+@_maker
 def constant(value: float) -> Initializer:
     """Every element is `value`."""
     return _Constant(value)
@@ -129,6 +147,7 @@ ones: Initializer = constant(1)
 """Every element is 1."""
 
 
+@_maker
 def uniform(a: float = 0.0, b: float = 1.0) -> Initializer:
     """Uniform between `a` and `b`."""
     if a > b:
@@ -136,6 +155,7 @@ def uniform(a: float = 0.0, b: float = 1.0) -> Initializer:
     return _Random("uniform", float(b - a), float(a))
 
 
+@_maker
 def normal(mean: float = 0.0, std: float = 1.0) -> Initializer:
     """Normal, with this mean and standard deviation."""
     if std < 0:
@@ -143,6 +163,7 @@ def normal(mean: float = 0.0, std: float = 1.0) -> Initializer:
     return _Random("normal", float(std), float(mean))
 
 
+@_maker
 def trunc_normal(mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Initializer:
     """Normal, cut off below the value `a` and above the value `b`."""
     if std <= 0 or a >= b:
@@ -152,17 +173,20 @@ def trunc_normal(mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float 
     return _Random("truncated", float(std), float(mean), max(low, min(high, 0) - 6), high)
 
 
+@_maker
 def fan_in_uniform(fan_in: int) -> Initializer:
     """Uniform within `1 / sqrt(fan_in)` of zero: PyTorch's default for linear and convolution layers."""
     bound = 1 / math.sqrt(fan_in) if fan_in > 0 else 0.0
     return uniform(-bound, bound)
 
 
+@_maker
 def kaiming_uniform(a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Initializer:
     """He's uniform distribution. `a` is the slope of a leaky ReLU, and `mode` is "fan_in" or "fan_out"."""
     return _kaiming("uniform", a, mode, nonlinearity)
 
 
+@_maker
 def kaiming_normal(a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Initializer:
     """He's normal distribution. `a` is the slope of a leaky ReLU, and `mode` is "fan_in" or "fan_out"."""
     return _kaiming("normal", a, mode, nonlinearity)
@@ -179,16 +203,19 @@ def _kaiming(kind: _Kind, slope: float, mode: str, nonlinearity: str) -> Initial
     return _ByFan(kind, gains[nonlinearity], mode)
 
 
+@_maker
 def xavier_uniform(gain: float = 1.0) -> Initializer:
     """Glorot's uniform distribution."""
     return _ByFan("uniform", gain, "fan_avg")
 
 
+@_maker
 def xavier_normal(gain: float = 1.0) -> Initializer:
     """Glorot's normal distribution."""
     return _ByFan("normal", gain, "fan_avg")
 
 
+@_maker
 def orthogonal(gain: float = 1.0) -> Initializer:
     """Orthonormal rows or columns, times `gain`, with the trailing dimensions flattened."""
     return _Orthogonal(gain)

@@ -58,3 +58,9 @@ def test_a_narrow_truncated_normal_has_no_outlier_at_its_bound():
     key, shape = jax.random.key(46), (2**15,)
     assert jax.random.uniform(key, shape).min() == 0  # the draw that lands on the bound
     assert np.abs(fn.init.trunc_normal(std=0.02)(key, shape)).max() < 7 * 0.02
+
+
+@pytest.mark.parametrize("name", fn.init.__all__)
+def test_an_initialiser_called_on_a_weight_raises(name):
+    with pytest.raises(TypeError, match=r"takes no weight|shape"):
+        getattr(fn.init, name)(fn.Linear(4, 4).weight)

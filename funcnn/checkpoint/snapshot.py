@@ -29,6 +29,11 @@ def _segment(entry: Any) -> str | int:
     return str.__str__(key) if isinstance(key, str) else str(key)
 
 
+def path_of(entries: Sequence[Any]) -> LeafPath:
+    """One of JAX's key paths, as a manifest holds it."""
+    return tuple(map(_segment, entries))
+
+
 def show(path: Sequence[str | int]) -> str:
     return "/".join(map(str, path)) or "the root"
 
@@ -38,7 +43,7 @@ def flatten(tree: Any) -> tuple[dict[LeafPath, Any], Any]:
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda value: value is None)
     leaves: dict[LeafPath, Any] = {}
     for entries, leaf in pairs:
-        path = tuple(map(_segment, entries))
+        path = path_of(entries)
         if path in leaves:
             raise ValueError(f"two leaves have the path {show(path)}. Give them keys that print differently.")
         leaves[path] = leaf

@@ -18,6 +18,7 @@ import numpy as np
 from funcnn.checkpoint.boxes import Box, blocks, box_at, box_of, box_shape, overlap, whole, within
 from funcnn.checkpoint.files import CheckpointError, require_file
 from funcnn.checkpoint.manifest import MANIFEST, PYTHON_KINDS, read_manifest
+from funcnn.checkpoint.migration import restore_migrated
 from funcnn.checkpoint.placing import requested_sharding
 from funcnn.checkpoint.report import section
 from funcnn.checkpoint.safetensors_file import read_header, read_safetensors
@@ -223,6 +224,11 @@ class StoredStep:
 
     def restore(self, like: Any) -> Any:
         """The tree, placed as `like` is. Only blocks that this process's devices need are read."""
+        return restore_migrated(
+            like, {tuple(record["path"]) for record in self.manifest["leaves"]}, self._read
+        )
+
+    def _read(self, like: Any) -> Any:
         likes, structure = flatten(like)
         leaves: list[Any] = []
         reading: collections.deque[tuple[Record, Any, Buffers, list[Future[None]], int]] = collections.deque()

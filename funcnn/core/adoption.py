@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from funcnn.core.containers import ModuleDict, ModuleList
 from funcnn.core.leaves import Leaf
 from funcnn.core.node import Node, seal
 
@@ -25,7 +24,7 @@ def adopt(label: str, value: Any) -> Any:
     if isinstance(value, Leaf):
         return value
     if _modules_in(value):
-        return adopt(label, _container(value))
+        return adopt(label, as_container(value))
     for item in _contents(value, set()):
         if isinstance(item, Node | Leaf):
             raise TypeError(
@@ -57,10 +56,10 @@ def _modules_in(value: Any) -> int | None:
     return None if None in counts else sum(counts)
 
 
-def _container(value: Any) -> Any:
-    if isinstance(value, dict):
-        return ModuleDict({name: _container(item) for name, item in value.items()})
-    return ModuleList(map(_container, value)) if isinstance(value, list | tuple) else value
+@functools.singledispatch
+def as_container(value: Any) -> Any:
+    """The module that stands for a plain collection of modules. Each container registers the types that it takes."""
+    return value
 
 
 def _is_foreign_layer(value: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import FrozenInstanceError
 from typing import TYPE_CHECKING, Any, Self
 
+from funcnn.core.adoption import as_container
 from funcnn.core.module import Module
 from funcnn.core.node import altered, attributes
 from funcnn.core.paths import Path, suggestion
@@ -122,6 +123,16 @@ class ModuleDict(Container):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
+
+
+@as_container.register
+def _as_list(modules: list | tuple) -> ModuleList:
+    return ModuleList(map(as_container, modules))
+
+
+@as_container.register
+def _as_dict(modules: dict) -> ModuleDict:
+    return ModuleDict({name: as_container(module) for name, module in modules.items()})
 
 
 class Wrapper(Module):

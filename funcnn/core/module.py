@@ -16,6 +16,7 @@ from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from funcnn.core import initialize
+from funcnn.core.adoption import adopt
 from funcnn.core.leaves import Buffer, Leaf
 from funcnn.core.node import Node, altered, children, own_leaves
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
@@ -23,6 +24,7 @@ from funcnn.core.placement import check_auto_axes, keep_batch_split, placing_gra
 from funcnn.core.precision import autocast_dtype, bare_products
 from funcnn.core.scope import Frame, Keys, Scope, gather
 from funcnn.core.slots import Placer, slots
+from funcnn.core.unused import Report, marking_unused
 
 M = TypeVar("M", bound="Module")
 Method = str | Callable[..., Any]
@@ -179,12 +181,14 @@ class Module(Node):
             raise _unbound(self)
         if scope is not None and own_leaves(self):
             args = tuple(map(keep_batch_split, args))
+        where = _dotted(scope.path if scope else ())
         try:
-            output = self.forward(*args, **kwargs)
+            with jax.named_scope(where) if where else contextlib.nullcontext():
+                output = self.forward(*args, **kwargs)
             if scope is not None and self._fn_mode.captured:
                 scope.capture(scope.path, output)
         except Exception as error:
-            _locate(error, self, scope.path if scope else ())
+            _locate(error, where or type(self).__name__)
             raise
         return output
 
@@ -202,9 +206,6 @@ class Module(Node):
         return self if method == "forward" else function
 
     def _fn_adopt(self, name: str, value: Any) -> Any:
-        # Adoption makes containers, and those are modules.
-        from funcnn.core.adoption import adopt
-
         return adopt(f"{type(self).__name__}.{name}", value)
 
 
@@ -236,6 +237,7 @@ def run(
     method: Method,
     args: tuple[Any, ...] = (),
     kwargs: Mapping[str, Any] | None = None,
+    on_use: Report | None = None,
 ) -> tuple[Any, dict[str, Array]]:
     """Binds a model and calls it. Returns the output, and the buffers that it wrote by name."""
     if not isinstance(train, bool | np.bool_):
@@ -246,6 +248,7 @@ def run(
     if rng is not None:
         initialize.check_key(rng)
     values = {name: placing_gradient(leaf) for name, leaf in gather(model, params, "params").items()}
+    values = marking_unused(values, on_use)
     values |= {} if state is None else gather(model, state, "state")
     check_auto_axes(values, [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Array)])
     frame = Frame(slots(model), values)
@@ -280,13 +283,16 @@ def _unbound(module: Module) -> RuntimeError:
     )
 
 
-def _locate(error: Exception, module: Module, path: Path) -> None:
+def _dotted(path: Path) -> str:
+    return ".".join(part if isinstance(part, str) else "*" for part in path)
+
+
+def _locate(error: Exception, where: str) -> None:
     """Puts the path of the innermost layer in front of an error's message."""
     if hasattr(error, "_fn_located"):
         return
     with contextlib.suppress(AttributeError):
         error._fn_located = True  # type: ignore[attr-defined]
-    where = ".".join(part if isinstance(part, str) else "*" for part in path) or type(module).__name__
     if len(error.args) == 1 and error.args[0] == str(error):
         error.args = (f"{where}: {error}",)
     else:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import textwrap
 from abc import ABCMeta
 from collections.abc import Callable, Hashable, Iterator
@@ -80,12 +81,14 @@ class Node(metaclass=_Freezing):
     def with_(self, **changes: Any) -> Self:
         """A copy with attributes changed. It shares its other parameters with the original.
 
-        `__init__` does not run again, so changing `out_features`, say, does not reshape a weight.
+        Settings that `__init__` derives from a changed one follow it. A change that would need other parameters or
+        children, such as to `out_features`, raises.
         """
         known = attributes(self)
         for name in changes.keys() - known.keys():
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{suggestion(name, known)}")
-        return altered(self, {name: self._fn_adopt(name, value) for name, value in changes.items()})
+        changes = {name: self._fn_adopt(name, value) for name, value in changes.items()}
+        return altered(self, changes | _consequences(self, changes))
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._fn_check_open(name)
@@ -139,6 +142,42 @@ class Node(metaclass=_Freezing):
         lines += [f"({name}): {value!r}" for name, value in [*own_leaves(self), *children(self)]]
         body = textwrap.indent("\n".join(lines), "  ")
         return f"{type(self).__name__}(\n{body}\n)"
+
+
+def _consequences(node: Node, changes: dict[str, Any]) -> dict[str, Any]:
+    """The settings that follow from `changes`, as `__init__` shows when it runs with and without them."""
+    kind, now = type(node), attributes(node)
+    if all(isinstance(value, Node | Leaf) for value in changes.values()):
+        return {}
+    taken = inspect.signature(kind).parameters
+    asked = [
+        n for n in changes if n in taken and not any(isinstance(v[n], Node | Leaf) for v in (now, changes))
+    ]
+    arguments = {name: now[name] for name in taken if name in now and not isinstance(now[name], Leaf)}
+    try:
+        before = attributes(kind(**arguments)) if asked else {}
+    except (TypeError, ValueError):
+        return {}  # It does not keep its arguments as attributes.
+    asked = [name for name in asked if fingerprint(before.get(name)) == fingerprint(now[name])]
+    if not asked:
+        return {}
+    after = attributes(kind(**arguments | {name: changes[name] for name in asked}))
+    follows = {}
+    for name in (before.keys() | after.keys()) - (changes.keys() - asked):
+        old, new = before.get(name), after.get(name)
+        if not isinstance(old, Node | Leaf) and not isinstance(new, Node | Leaf):
+            if fingerprint(old) == fingerprint(now.get(name)):
+                follows[name] = new
+        elif _without_addresses(old) != _without_addresses(new):
+            raise ValueError(
+                f"changing {' and '.join(asked)} of a {kind.__name__} changes its {name} too, which with_ cannot do. "
+                f"Build a new {kind.__name__}, and put it in a model with fn.replace."
+            )
+    return follows
+
+
+def _without_addresses(value: Any) -> str:
+    return re.sub(" at 0x[0-9a-f]+", "", repr(value))
 
 
 def attributes(node: Node) -> dict[str, Any]:

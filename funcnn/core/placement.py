@@ -1,8 +1,6 @@
 """What the core must know of meshes: pickling, Explicit axes, and where gradients and activations go."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -11,7 +9,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-_BATCH: ContextVar[tuple[NamedSharding, int] | None] = ContextVar("batch", default=None)
+# `jax.jit` keys its caches on a user context, so a function traced inside a step is traced again outside it.
+_batch = jax.make_user_context(None)
 
 
 class Portable:
@@ -37,13 +36,18 @@ def _on_devices(platform: str, ids: np.ndarray, names: Any, types: Any, spec: An
     return NamedSharding(Mesh(grid, names, axis_types=types), spec)
 
 
+def snapshot(tree: Any) -> Any:
+    """`tree` with a copy of each NumPy array. JAX reads one after the call that took it has returned."""
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
 def put(array: Any, sharding: Any) -> Any:
     """`jax.device_put` that takes abstract arrays too, and spreads any local array over several processes."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return array.update(sharding=sharding)
     local = isinstance(array, Array) and not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
     if not local or sharding is None or sharding.is_fully_addressable:
-        return jax.device_put(array, sharding)
+        return jax.device_put(snapshot(array), sharding)
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         words = put(jax.random.key_data(array), sharding)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
@@ -86,18 +90,13 @@ def _anchored_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return param, jnp.where(jnp.isnan(param) & jnp.isinf(param), 0, tangent)
 
 
-@contextlib.contextmanager
-def batch_split(rows: NamedSharding | None, size: int) -> Iterator[None]:
+def batch_split(rows: NamedSharding | None, size: int) -> AbstractContextManager[Any]:
     """While tracing within this, layers keep a batch of `size` split as `rows` says, unless that is None.
 
     FSDP splits weights and the batch over one axis. Without being told which of the two must give way, XLA
     often moves the activations instead of gathering the weights.
     """
-    token = _BATCH.set(None if rows is None else (rows, size))
-    try:
-        yield
-    finally:
-        _BATCH.reset(token)
+    return _batch(None if rows is None else (rows, size))
 
 
 def keep_batch_split(value: Any) -> Any:
@@ -105,7 +104,7 @@ def keep_batch_split(value: Any) -> Any:
 
     A wrong guess costs traffic, and changes no value.
     """
-    batch = _BATCH.get()
+    batch = _batch.value
     if (
         batch is None
         or not isinstance(value, jax.core.Tracer)

@@ -51,6 +51,21 @@ def _gradient(leaf: Any, grad: Array) -> Any:
     return encode(grad, E4M3, leaf.scale.ndim) if is_scaled(leaf) else grad
 
 
+def probes_of(params: Any) -> Any:
+    """What to differentiate with respect to, in place of a tree that may hold `ScalingTensor`s."""
+    return jax.tree.map(_probe, params, is_leaf=is_scaled)
+
+
+def with_probes(params: Any, probes: Any) -> Any:
+    """`params`, such that their gradients go to `probes`."""
+    return jax.tree.map(_watched, params, probes, is_leaf=is_scaled)
+
+
+def gradients_of(params: Any, by_probes: Any) -> Any:
+    """The gradients of `params`, from those of their probes."""
+    return jax.tree.map(_gradient, params, by_probes, is_leaf=is_scaled)
+
+
 def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Callable[..., tuple[Any, Any]]:
     """`jax.value_and_grad` for a first argument that may hold `ScalingTensor`s.
 
@@ -64,11 +79,10 @@ def value_and_grad(function: Callable[..., Any], has_aux: bool = False) -> Calla
     @functools.wraps(function)
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         def of_probes(probes: Any) -> Any:
-            return function(jax.tree.map(_watched, params, probes, is_leaf=is_scaled), *args, **kwargs)
+            return function(with_probes(params, probes), *args, **kwargs)
 
-        probes = jax.tree.map(_probe, params, is_leaf=is_scaled)
-        output, grads = jax.value_and_grad(of_probes, has_aux=has_aux)(probes)
-        return output, jax.tree.map(_gradient, params, grads, is_leaf=is_scaled)
+        output, grads = jax.value_and_grad(of_probes, has_aux=has_aux)(probes_of(params))
+        return output, gradients_of(params, grads)
 
     return differentiated
 

@@ -11,7 +11,7 @@ from funcnn import optim
 from funcnn.fp8.arithmetic import seed_for
 from funcnn.fp8.tensor import ScalingTensor, check_dtype, dequantize, encode, is_scaled, resolution
 from funcnn.optim import OptimizerState
-from funcnn.optim.transform import Groups, Rate, zeros_like
+from funcnn.optim.transform import ELEMENTWISE, Groups, Rate, zeros_like
 
 
 def adamw(
@@ -59,11 +59,14 @@ def adamw(
             return ScalingTensor(value, jnp.ones(value.shape[:1] if value.ndim > 2 else (), jnp.float32))
 
         # The float32 moments are never allocated.
-        wanted = jax.eval_shape(exact.init, params).moments
+        step, wanted, missed = jax.eval_shape(exact.init, params)
         moments = jax.tree.map_with_path(zeros, dict.fromkeys(wanted, params), wanted, is_leaf=is_scaled)
-        return OptimizerState(jnp.zeros((), jnp.int32), moments)
+        return OptimizerState(jnp.zeros_like(step), moments, jnp.zeros_like(missed))
 
-    def update(grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, OptimizerState]:
+    @jax.named_scope(ELEMENTWISE)
+    def update(
+        grads: Any, state: OptimizerState, params: Any = None, **extra: Any
+    ) -> tuple[Any, OptimizerState]:
         def store(path: Any, old: ScalingTensor, new: Any) -> ScalingTensor:
             if not is_scaled(old):
                 raise TypeError(
@@ -73,8 +76,8 @@ def adamw(
             floor = 0.0 if path[0].key == "exp_avg" else least_square
             return encode(new, old.dtype, old.scale.ndim, seed_for(path, state.step), floor)
 
-        updates, after = exact.update(grads, dequantize(state), params)
+        updates, after = exact.update(grads, dequantize(state), params, **extra)
         moments = jax.tree.map_with_path(store, state.moments, after.moments, is_leaf=is_scaled)
         return updates, after._replace(moments=moments)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from funcnn.core.checks import check_values
 from funcnn.core.precision import floating
 from funcnn.functional._arguments import magnitude, widened
 
@@ -167,10 +168,9 @@ def _binary_cross_entropy_jvp(
 
 def _probabilities(x: Array, name: str) -> Array:
     outside = (x < 0) | (x > 1)
-    if not isinstance(outside, jax.core.Tracer) and outside.any():
-        raise ValueError(
-            f"expected every element of the {name} in [0, 1]. For logits, use binary_cross_entropy_with_logits."
-        )
+    fix = "For logits, use binary_cross_entropy_with_logits."
+    message = f"expected every element of the {name} in [0, 1], got {{}}. {fix}"
+    check_values(jax.lax.stop_gradient(x), outside, ValueError, message)
     return jnp.where(outside, jnp.nan, x)
 
 

@@ -124,6 +124,8 @@ def linear_cross_entropy(
     if check_reduction(reduction) == "none":
         return map_rows(function, shared, (x, labels), chunks)
     total = sum_rows(function, shared, (x, labels), chunks)
+    # Written as a sum over rows, which is how `accumulate` learns that microbatches add up.
+    total = jnp.pad(total[None], (0, len(x) - 1)).sum()
     # When every target is ignored, the mean is NaN but its gradients are zero, as in PyTorch.
     return reduce_losses(jnp.where(divisor == 0, lax.stop_gradient(total), total), reduction, divisor)
 

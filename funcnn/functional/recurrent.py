@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from funcnn.core.checks import check_values
 from funcnn.core.precision import accumulator, floating, product_input
 from funcnn.functional import _recurrence as recurrence
 from funcnn.functional._arguments import required_rng
@@ -214,10 +215,7 @@ def _padded(x: Array, lengths: ArrayLike) -> tuple[Array, Array]:
     if counts.shape != x.shape[1:-1]:
         raise ValueError(f"expected lengths of shape {x.shape[1:-1]}, one a sequence, got {counts.shape}.")
     wrong = (counts < 1) | (counts > steps)
-    if not isinstance(wrong, jax.core.Tracer) and wrong.any():
-        raise ValueError(
-            f"expected lengths from 1 to {steps}, the input's, got {counts.min()} to {counts.max()}."
-        )
+    check_values(counts, wrong, ValueError, f"expected lengths from 1 to {steps}, the input's, got {{}}.")
     wrong = jnp.expand_dims(wrong, -1)
     live = wrong | (jax.lax.broadcasted_iota(jnp.int32, (*x.shape[:-1], 1), 0) < jnp.expand_dims(counts, -1))
     return jnp.where(wrong, jnp.nan, jnp.where(live, x, 0)), live

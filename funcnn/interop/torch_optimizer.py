@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
 
 from funcnn.core import Module
 from funcnn.core.extras import require
 from funcnn.core.forms import Encoded, Region, Shape
 from funcnn.core.paths import flatten, nest
 from funcnn.core.slots import Slot, slots
-from funcnn.optim import OptimizerState
+from funcnn.optim.transform import OptimizerState, flatten_named
 
 
 def _is_ours(node: Any) -> bool:
@@ -95,25 +96,49 @@ def optimizer_from_torch(
         like: A fresh state of the funcnn optimizer, such as `run.opt_state`, for its structure and placement.
         module: The PyTorch module, whose names pair the parameters.
         optimizer: The PyTorch optimizer. For a saved one, call its `load_state_dict` first.
-        step: The number of updates so far. SGD does not record it, so pass it if the rate is a schedule.
+        step: The number of updates so far, from which every schedule in `like` goes on. By default the most that
+            a parameter has had. SGD does not record it, so it is needed if PyTorch's has a scheduler.
     """
     ours = _find(like)
+    is_sgd = _kind(optimizer) == "SGD"
+    if step is None and is_sgd and any("initial_lr" in group for group in optimizer.param_groups):
+        raise ValueError(
+            "this SGD has a scheduler, and does not count its steps. Pass step=scheduler.last_epoch."
+        )
     columns = {buffer: flatten(tree) for buffer, tree in ours.moments.items()}
-    steps: dict[int, str] = {}
+    counts: dict[str, int] = {}
     for slot, moments, layers in _pairs(model, ours, module, optimizer):
         states = {layer: optimizer.state.get(tensor, {}) for layer, tensor in layers.items()}
-        steps |= {int(state.get("step", 1)): slot.name for state in states.values() if state}
+        steps = {int(state.get("step", step or 1)) if state else 0 for state in states.values()}
+        if len(steps) > 1:
+            raise ValueError(
+                f"{slot.name}: the layers of a Scan share one count of steps, but have had {steps}."
+            )
+        counts[slot.name] = steps.pop()
         for buffer, old in moments.items():
             columns[buffer][slot.name] = _load(
                 slot, old, {i: state.get(buffer) for i, state in states.items()}
             )
-    if step is None and len(steps) > 1:
-        raise ValueError(
-            f"PyTorch's parameters have had different numbers of steps, {steps}. Choose one with step=."
-        )
-    count = jnp.full_like(ours.step, next(iter(steps), 0) if step is None else step)
-    new = OptimizerState(count, {buffer: nest(column) for buffer, column in columns.items()})
-    return jax.tree.map(lambda node: new if _is_ours(node) else node, like, is_leaf=_is_ours)
+    total = max(counts.values(), default=0) if step is None else step
+    missed = [total - counts.get(name, 0) for name in _names(ours)] or total
+    new = OptimizerState(
+        jnp.full_like(ours.step, total),
+        {buffer: nest(column) for buffer, column in columns.items()},
+        ours.missed.at[:].set(np.asarray(missed, np.int32)),
+    )
+
+    def moved(path: Any, node: Any) -> Any:
+        if _is_ours(node):
+            return new
+        # Where optax's schedules and wrappers keep their position.
+        return jnp.full_like(node, total) if path[-1] == GetAttrKey("count") else node
+
+    return jax.tree.map_with_path(moved, like, is_leaf=_is_ours)
+
+
+def _names(state: OptimizerState) -> list[str]:
+    """The parameters, in the order of `state.missed`. There are none if the optimizer keeps no moments."""
+    return flatten_named(next(iter(state.moments.values()), {}))[0]
 
 
 def _load(slot: Slot, like: jax.Array, layers: dict[Shape, Any]) -> jax.Array:
@@ -140,11 +165,12 @@ def optimizer_to_torch(model: Module, opt_state: Any, module: Any, optimizer: An
     ours = _find(opt_state)
     order = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     position = {id(tensor): index for index, tensor in enumerate(order)}
+    counts = dict(zip(_names(ours), np.asarray(ours.step - ours.missed).tolist(), strict=False))
     states = {}
     for slot, moments, layers in _pairs(model, ours, module, optimizer):
-        for layer, tensor in layers.items():
+        # Before its first step a parameter has no state in PyTorch, and SGD would dampen its gradient if it had.
+        for layer, tensor in layers.items() if counts[slot.name] else ():
             state = {name: torch.tensor(np.array(slot.logical(m, layer))) for name, m in moments.items()}
-            counter = {} if _kind(optimizer) == "SGD" else {"step": torch.tensor(float(ours.step))}
+            counter = {} if _kind(optimizer) == "SGD" else {"step": torch.tensor(float(counts[slot.name]))}
             states[position[id(tensor)]] = state | counter
-    # Before its first step PyTorch has no state, and SGD would dampen the first gradient if it had.
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": states if int(ours.step) else {}})
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": states})

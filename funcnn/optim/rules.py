@@ -34,25 +34,25 @@ class _SGD(Rule):
     def buffers(self) -> list[str]:
         return ["momentum_buffer"] if in_use(self.momentum) else []
 
-    def at(self, step: Array, lr: Any) -> LeafStep:
+    def at(self, steps: Array, lr: Any) -> LeafStep:
         # The first gradient enters the buffer whole.
-        share = jnp.where((step == 0) | (self.momentum == 0), 1, 1 - self.dampening)
+        share = jnp.where((steps == 0) | (self.momentum == 0), 1, 1 - self.dampening)
 
-        def leaf(grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
+        def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
             grad = self.decayed(grad, param)
             if not moments:
                 return -lr * grad, {}
-            buffer = self.momentum * moments["momentum_buffer"] + share * grad
+            buffer = self.momentum * moments["momentum_buffer"] + share[index] * grad
             direction = grad + self.momentum * buffer if self.nesterov else buffer
             return -lr * direction, {"momentum_buffer": buffer}
 
         return leaf
 
 
-def _bias_correction(beta: Any, count: Array) -> Array | float:
+def _bias_correction(beta: Any, count: Array) -> Array:
     """`1 - beta**count`. Written so, it would lose four of float32's seven digits at beta 0.999."""
     if not in_use(beta):
-        return 1.0
+        return jnp.ones_like(count)
     return -jnp.expm1(count * (jnp.log(beta) if isinstance(beta, Array) else math.log(beta)))
 
 
@@ -74,14 +74,14 @@ class _Adam(Rule):
     def buffers(self) -> list[str]:
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else [])]
 
-    def at(self, step: Array, lr: Any) -> LeafStep:
+    def at(self, steps: Array, lr: Any) -> LeafStep:
         beta1, beta2 = self.betas
-        count = step.astype(float) + 1
+        count = steps.astype(float) + 1
         rate = -lr / _bias_correction(beta1, count)
         unbias = _bias_correction(beta2, count) ** -0.5
         shrink = lr * self.weight_decay
 
-        def leaf(grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
+        def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
             if not self.decoupled_weight_decay:
                 grad = self.decayed(grad, param)
             mean = optax.tree.update_moment(grad, moments["exp_avg"], beta1, 1)
@@ -89,7 +89,7 @@ class _Adam(Rule):
             new = {"exp_avg": mean, "exp_avg_sq": square}
             if self.amsgrad:
                 square = new["max_exp_avg_sq"] = jnp.maximum(moments["max_exp_avg_sq"], square)
-            update = rate * (mean / (unbias * jnp.sqrt(square) + self.eps))
+            update = rate[index] * (mean / (unbias[index] * jnp.sqrt(square) + self.eps))
             if self.decoupled_weight_decay and in_use(self.weight_decay):
                 update -= shrink * param
             return update, new
@@ -113,8 +113,8 @@ class _RMSprop(Rule):
         used = {"square_avg": True, "momentum_buffer": in_use(self.momentum), "grad_avg": self.centered}
         return [name for name in used if used[name]]
 
-    def at(self, step: Array, lr: Any) -> LeafStep:
-        def leaf(grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
+    def at(self, steps: Array, lr: Any) -> LeafStep:
+        def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
             grad = self.decayed(grad, param)
             square = optax.tree.update_moment(grad, moments["square_avg"], self.alpha, 2)
             new = {"square_avg": square}
@@ -151,7 +151,7 @@ def sgd(
         maximize: Whether to climb the gradient.
         groups: Maps globs of parameter paths to overrides of the other arguments, such as
             `{"*.bias": {"weight_decay": 0.0}}`. Every glob that matches a path applies, and the first wins
-            a conflict. A glob that matches nothing raises.
+            a conflict. A glob that matches nothing raises. `"lr_scale"` multiplies a group's rate.
     """
     rule = _SGD(
         lr=lr,

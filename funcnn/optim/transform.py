@@ -1,10 +1,9 @@
 """Turns an update rule for one leaf into an optax transformation of a tree, with parameter groups."""
 
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,17 +14,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from funcnn.core.forms import Encoded
-from funcnn.core.memory import aligned_zeros
 from funcnn.core.paths import listing, matches
 from funcnn.core.precision import accumulator
+from funcnn.core.unused import is_no_gradient
 
 Rate = float | Array | Callable[[Array], Any]
 Groups = Mapping[str, Mapping[str, Any]]
 Moments = dict[str, Array]
-# (gradient, moments, parameter) -> (update, new moments)
-LeafStep = Callable[[Array, Moments, Array], tuple[Array, Moments]]
+# (the leaf's position, gradient, moments, parameter) -> (update, new moments)
+LeafStep = Callable[[int, Array, Moments, Array], tuple[Array, Moments]]
 
-_FROM_HOST = ContextVar("zeros_from_host", default=False)
+# Names the operations of these optimizers in a program. They treat every element alike, whatever the shape.
+ELEMENTWISE = "funcnn.optim"
 
 
 class OptimizerState(NamedTuple):
@@ -36,10 +36,13 @@ class OptimizerState(NamedTuple):
         moments: A tree shaped like `params` for each buffer, under `torch.optim`'s name for it:
             `momentum_buffer`, `exp_avg`, `exp_avg_sq`, `max_exp_avg_sq`, `square_avg` or `grad_avg`.
             A leaf is None where the parameter is frozen or its group does not use that buffer.
+        missed: How many of the updates each parameter was frozen or unused in, an int32 vector in the order
+            of the flattened tree. `step - missed` is what PyTorch keeps as each parameter's own `step`.
     """
 
     step: Array
     moments: dict[str, Any]
+    missed: Array
 
 
 def in_use(value: Any) -> bool:
@@ -65,19 +68,25 @@ class Rule(ABC):
     lr: Rate
     weight_decay: float
     maximize: bool
+    lr_scale: float = 1.0
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
             check_range("lr", self.lr)
+        check_range("lr_scale", self.lr_scale)
         check_range("weight_decay", self.weight_decay)
+
+    def rate(self, step: Array) -> Any:
+        """The learning rate after `step` earlier updates."""
+        return (self.lr(step) if callable(self.lr) else self.lr) * self.lr_scale
 
     @abstractmethod
     def buffers(self) -> list[str]:
         """The names of the moments that a leaf keeps."""
 
     @abstractmethod
-    def at(self, step: Array, lr: Any) -> LeafStep:
-        """The update of one leaf after `step` earlier ones. Scalars are computed here, once a group."""
+    def at(self, steps: Array, lr: Any) -> LeafStep:
+        """The update of a leaf. `steps` counts each leaf's earlier ones, and what follows from it is computed here."""
 
     def decayed(self, grad: Array, param: Array) -> Array:
         """The gradient with the L2 penalty added."""
@@ -101,6 +110,7 @@ class _Grouping:
         for glob, overrides in self.groups.items():
             if unknown := [name for name in overrides if name not in known]:
                 raise ValueError(f"group {glob!r} sets {unknown}; expected some of {known}.")
+            _check_follows_schedule(glob, default.lr, overrides.get("lr"))
             try:
                 self.rules[glob,] = replace(default, **overrides)
             except (TypeError, ValueError) as error:
@@ -120,7 +130,16 @@ class _Grouping:
         return [self.rules[globs] for globs in found]
 
 
-def _flatten(tree: Any) -> tuple[list[str], list[Any], Any]:
+def _check_follows_schedule(glob: str, default: Rate, own: Rate | None) -> None:
+    # `optax.inject_hyperparams` turns a schedule into a traced array.
+    if (callable(default) or isinstance(default, jax.core.Tracer)) and isinstance(own, Real) and own != 0:
+        raise ValueError(
+            f'group {glob!r} sets "lr": {own}, which would not follow the schedule of the other parameters. Give '
+            f'it "lr_scale", a multiple of their rate, or "lr": optax.constant_schedule({own}) to keep it fixed.'
+        )
+
+
+def flatten_named(tree: Any) -> tuple[list[str], list[Any], Any]:
     """Dotted paths, leaves and structure. An encoded array, and the None of a frozen one, are leaves."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is None or isinstance(x, Encoded))
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs]
@@ -131,23 +150,11 @@ def _decoded(leaf: Any) -> Any:
     return leaf.dequantize() if isinstance(leaf, Encoded) else leaf
 
 
-@contextlib.contextmanager
-def zeros_from_host() -> Iterator[None]:
-    """New moments are unwritten host pages, which need no kernel. For one CPU device, outside any trace."""
-    token = _FROM_HOST.set(True)
-    try:
-        yield
-    finally:
-        _FROM_HOST.reset(token)
-
-
 def zeros_like(param: Array, dtype: DTypeLike) -> Array:
     """Zeros with the shape and sharding of `param`."""
     if isinstance(param, jax.core.Tracer):
         # Under jit a constant is replicated. Zeros computed from the parameter take its sharding.
         return (jnp.abs(param) < 0).astype(dtype)
-    if _FROM_HOST.get():
-        return jax.device_put(aligned_zeros(jnp.shape(param), dtype))
     return jnp.zeros_like(param, dtype)
 
 
@@ -163,43 +170,57 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
     grouping = _Grouping(default, groups)
 
     def init(params: Any) -> OptimizerState:
-        names, leaves, structure = _flatten(params)
+        names, leaves, structure = flatten_named(params)
         columns: dict[str, list[Array | None]] = {}
         for index, (name, leaf, rule) in enumerate(zip(names, leaves, grouping.assign(names), strict=True)):
             for buffer in rule.buffers():
                 column = columns.setdefault(buffer, [None] * len(leaves))
                 column[index] = None if leaf is None else _zero_moment(name, _decoded(leaf))
         moments = {buffer: structure.unflatten(column) for buffer, column in columns.items()}
-        return OptimizerState(jnp.zeros((), jnp.int32), moments)
+        return OptimizerState(jnp.zeros((), jnp.int32), moments, jnp.zeros(len(leaves), jnp.int32))
 
-    def update(grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, OptimizerState]:
-        names, leaves, structure = _flatten(grads)
+    @jax.named_scope(ELEMENTWISE)
+    def update(
+        grads: Any,
+        state: OptimizerState,
+        params: Any = None,
+        *,
+        unused: Collection[str] | None = None,
+        **_: Any,
+    ) -> tuple[Any, OptimizerState]:
+        """`unused` names the leaves that have no gradient. Without it, finding them takes a pass over each."""
+        names, leaves, structure = flatten_named(grads)
         weights = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
         columns = {buffer: structure.flatten_up_to(tree) for buffer, tree in state.moments.items()}
         rules = grouping.assign(names)
         steps = {
-            rule: rule.at(state.step, rule.lr(state.step) if callable(rule.lr) else rule.lr)
-            for rule in dict.fromkeys(rules)
+            rule: rule.at(state.step - state.missed, rule.rate(state.step)) for rule in dict.fromkeys(rules)
         }
         updates: list[Array | None] = [None] * len(leaves)
+        idle: list[Any] = [True] * len(leaves)
         for index, (name, grad, param, rule) in enumerate(zip(names, leaves, weights, rules, strict=True)):
             if grad is None:
                 continue
-            moments = {key: columns[key][index] if key in columns else None for key in rule.buffers()}
-            updates[index], after = _update_leaf(name, rule, steps[rule], grad, moments, param)
+            grad = _decoded(grad)
+            before = {key: columns[key][index] if key in columns else None for key in rule.buffers()}
+            result = _update_leaf(name, rule, partial(steps[rule], index), grad, before, _decoded(param))
+            idle[index] = is_no_gradient(grad) if unused is None else name in unused
+            if idle[index] is not False:
+                result = jax.tree.map(partial(jnp.where, idle[index]), (jnp.zeros_like(grad), before), result)
+            updates[index], after = result
             for buffer, moment in after.items():
                 columns[buffer][index] = moment
         trees = {buffer: structure.unflatten(column) for buffer, column in columns.items()}
-        return structure.unflatten(updates), OptimizerState(optax.safe_increment(state.step), trees)
+        missed = state.missed + jnp.array(idle, jnp.int32)
+        return structure.unflatten(updates), OptimizerState(optax.safe_increment(state.step), trees, missed)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _update_leaf(
-    name: str, rule: Rule, step: LeafStep, grad: Any, moments: dict[str, Any], param: Any
+    name: str, rule: Rule, step: Callable[..., Any], grad: Any, moments: dict[str, Any], param: Any
 ) -> tuple[Array, Moments]:
     """Runs `step` in float32 or wider. The update has the gradient's dtype, as optax's wrappers expect."""
-    grad, param = _decoded(grad), _decoded(param)
     if missing := [buffer for buffer, moment in moments.items() if moment is None]:
         raise ValueError(
             f"{name}: got a gradient, but the optimizer's state holds no {missing[0]} for it. "

@@ -211,7 +211,7 @@ class Plan:
         local_ways = len(self.local_rows(ways))
         self._check_rows(f"this process's part of {name}", len(array), local_ways)
         shape = (len(array) // local_ways * ways, *array.shape[1:])
-        return jax.make_array_from_process_local_data(sharding, np.asarray(array), shape)
+        return jax.make_array_from_process_local_data(sharding, np.array(array), shape)
 
     def _check_rows(self, name: str, rows: int, ways: int) -> None:
         if rows % ways:

@@ -1,4 +1,4 @@
-"""Compiling a training step for the placement of a run, and calling it at little cost."""
+"""Compiling a step for the placement of a run, and calling it at little cost."""
 
 import functools
 import weakref
@@ -8,48 +8,43 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from funcnn.core.memory import release_freed_memory
-from funcnn.core.placement import check_auto_axes
+from funcnn.core.placement import check_auto_axes, snapshot
 from funcnn.train import placement
-from funcnn.train.gradients import Metrics
-from funcnn.train.state import TrainState, flattened, unread
-
-Update = Callable[..., tuple[TrainState, Metrics]]
+from funcnn.train.faults import Faults
+from funcnn.train.objective import Metrics
+from funcnn.train.state import TrainState
 
 
 class Step:
-    """A jitted step that returns each leaf of the run where it found it."""
+    """A jitted training step that returns each leaf of the run where it found it."""
 
-    def __init__(self, step: Update) -> None:
-        self._step = step
-        self._programs: dict[Any, _Program] = {}
-        self._last: tuple[Callable[[], Any], _Program | None] = (lambda: None, None)
+    def __init__(self, step: Callable[..., tuple[TrainState, Metrics]], faults: Faults) -> None:
+        self._step, self._faults = step, faults
+        self._programs: dict[Any, Any] = {}
+        self._last: tuple[Callable[[], Any], Any] = (lambda: None, None)
 
     def __call__(self, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         returned, program = self._last
         # Reading every leaf's placement would cost a small model a good part of its step.
         if program is None or returned() is not run:
             program, run = self._prepare(run, batch)
+        self._faults.report(run)
+        batch = snapshot(batch)
         run, metrics = program(run, batch)
-        if not program.has_run:
-            program.has_run = True
-            # The compiler's threads leave hundreds of megabytes in heaps that a step does not use.
-            release_freed_memory()
+        self._faults.note(metrics, batch)
         self._last = (weakref.ref(run), program)
         return run, metrics
 
     def trace(self, run: TrainState, batch: Any) -> Any:
         """The traced step. The run and the batch may be abstract."""
         program, run = self._prepare(run, batch)
-        if not program.has_run:
-            program.stay_nested()  # The first call then finds what the caller compiles.
-        return program.nested.trace(run, batch)
+        return program.trace(run, batch)
 
     def lower(self, run: TrainState, batch: Any) -> Any:
         """The lowered step. The run and the batch may be abstract."""
         return self.trace(run, batch).lower()
 
-    def _prepare(self, run: TrainState, batch: Any) -> tuple["_Program", TrainState]:
+    def _prepare(self, run: TrainState, batch: Any) -> tuple[Any, TrainState]:
         check_run(run)
         check_auto_axes(run, batch)
         everywhere = placement.home((run, batch))
@@ -58,43 +53,28 @@ class Step:
         places = (
             jax.tree.map(lambda leaf: placement.sharding_of(leaf) or everywhere, run) if on_mesh else None
         )
-        rows, structure = placement.batch_rows(batch), jax.tree.structure(run)
-        key = (structure, tuple(jax.tree.leaves(places)), rows)
+        rows = placement.batch_rows(batch)
+        key = (jax.tree.structure(run), tuple(jax.tree.leaves(places)), rows)
         if key not in self._programs:
             step = functools.partial(self._step, places and places.params, rows)
-            self._programs[key] = _Program(step, structure, (places, everywhere) if on_mesh else None)
+            out_shardings = (places, everywhere) if on_mesh else None
+            self._programs[key] = jax.jit(step, donate_argnums=0, out_shardings=out_shardings)
         return self._programs[key], run
 
 
-class _Program:
-    """A step for one placement.
+class Evaluation:
+    """A jitted evaluation step. `lower` and `trace` are the jitted function's."""
 
-    Walking a nested run, in and out, would cost a small model a tenth of its step. So on one device the leaves
-    pass from step to step as a list.
-    """
+    def __init__(self, evaluate: Callable[[TrainState, Any], Metrics], faults: Faults) -> None:
+        self._program, self._faults = jax.jit(evaluate), faults
+        self.lower, self.trace = self._program.lower, self._program.trace
 
-    def __init__(self, step: Update, structure: Any, out_shardings: Any) -> None:
-        self.nested = jax.jit(step, donate_argnums=0, out_shardings=out_shardings)
-        self.has_run = False
-        self._structure = structure if out_shardings is None else None
-
-        def train_step(run: list[Any], batch: Any) -> Any:
-            after, metrics = step(jax.tree.unflatten(structure, run), batch)
-            leaves, changed = jax.tree.flatten(after)
-            return leaves if changed == structure and type(after) is TrainState else after, metrics
-
-        self._on_leaves = jax.jit(train_step, donate_argnums=0)
-
-    def stay_nested(self) -> None:
-        self._structure = None
-
-    def __call__(self, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        if self._structure is not None:
-            leaves, structure = flattened(run)
-            if structure is self._structure or structure == self._structure:
-                after, metrics = self._on_leaves(leaves, batch)
-                return unread(after, self._structure) if type(after) is list else after, metrics
-        return self.nested(run, batch)
+    def __call__(self, run: TrainState, batch: Any) -> Metrics:
+        self._faults.report(run)
+        batch = snapshot(batch)
+        metrics = self._program(run, batch)
+        self._faults.note(metrics, batch)
+        return metrics
 
 
 def check_run(run: TrainState) -> None:

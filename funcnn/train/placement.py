@@ -1,5 +1,6 @@
 """Keeping every leaf of a run on the same devices, so that a step compiles once."""
 
+from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import DictKey, KeyPath
 
+from funcnn.core.paths import Tree, flatten
 from funcnn.core.placement import batch_split, put
 
 
@@ -35,20 +37,31 @@ def settle(tree: Any, everywhere: Sharding | None) -> Any:
     return jax.tree.map(place, tree)
 
 
-def like_params(tree: Any, params: Any, everywhere: Sharding | None) -> Any:
+def owner(path: KeyPath, names: Container[str]) -> str | None:
+    """The parameter that a leaf of an optimizer's state belongs to: the longest name that its path ends in."""
+    keys = [str(part.key) for part in path if isinstance(part, DictKey)]
+    return next((name for start in range(len(keys)) if (name := ".".join(keys[start:])) in names), None)
+
+
+def like_params(tree: Any, params: Tree, everywhere: Sharding | None) -> Any:
     """A sharding for each leaf of an optimizer's state: its parameter's, if it has that shape."""
-
-    def names(path: KeyPath) -> tuple[Any, ...]:
-        return tuple(part.key for part in path if isinstance(part, DictKey))
-
-    known = {(names(path), leaf.shape): sharding_of(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
+    known = flatten(params)
 
     def place(path: KeyPath, leaf: Any) -> Sharding | None:
-        keys = names(path)
-        candidates = (known.get((keys[start:], leaf.shape)) for start in range(len(keys)))
-        return next(filter(None, candidates), everywhere)
+        param = known.get(owner(path, known) or "")
+        return (param is not None and param.shape == leaf.shape and sharding_of(param)) or everywhere
 
     return jax.tree.map_with_path(place, tree)
+
+
+def placed(grads: Any, places: Any) -> Any:
+    """Gradients, each with the placement of its parameter."""
+    if places is None:
+        return grads
+    constrain = jax.lax.with_sharding_constraint
+    return jax.tree.map(
+        lambda g, at: None if g is None else constrain(g, at), grads, places, is_leaf=lambda g: g is None
+    )
 
 
 def batch_rows(batch: Any) -> NamedSharding | None:
@@ -59,7 +72,7 @@ def batch_rows(batch: Any) -> NamedSharding | None:
     return None
 
 
-def fsdp_context(places: Any, rows: NamedSharding | None, batch: Any) -> AbstractContextManager[None]:
+def fsdp_context(places: Any, rows: NamedSharding | None, batch: Any) -> AbstractContextManager[Any]:
     """Keeps activations split as the batch is, when a parameter is split over one of the same mesh axes."""
 
     def axes(sharding: NamedSharding | None) -> set[str]:

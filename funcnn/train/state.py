@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from funcnn import fp8
 from funcnn.core import Module
 from funcnn.core.initialize import check_key
 from funcnn.core.paths import Tree, nest
-from funcnn.core.placement import check_auto_axes
+from funcnn.core.placement import check_auto_axes, snapshot
 from funcnn.core.scope import gather
 from funcnn.core.slots import slots
-from funcnn.train import host, placement
+from funcnn.fp8.tensor import is_scaled
+from funcnn.train import placement
 from funcnn.train.scaling import new_scaler
-
-_UNREAD = "_unread"
+from funcnn.train.view import View
 
 
 @jax.tree_util.register_dataclass
@@ -44,15 +44,6 @@ class TrainState:
     rng: Array | None
     scaler: dict[str, Any] = field(default_factory=new_scaler)
 
-    if not TYPE_CHECKING:
-
-        def __getattribute__(self, name: str) -> Any:
-            fields = object.__getattribute__(self, "__dict__")
-            if (flat := fields.get(_UNREAD)) is not None:
-                fields.update(vars(jax.tree.unflatten(flat[1], flat[0])) | fields)
-                fields.pop(_UNREAD, None)
-            return object.__getattribute__(self, name)
-
     @classmethod
     def create(
         cls,
@@ -73,7 +64,8 @@ class TrainState:
             opt: Any optax optimizer.
             state: The buffers, if the model has any.
             rng: A key, if the model draws random numbers.
-            model: If given, its frozen parameters get no moments.
+            model: If given, its frozen parameters get no moments, and an optimizer that reads the shapes of
+                weights, such as Muon, gets those of a `Scan` or a parallel model layer by layer.
         """
         check_optimizer(opt)
         if not isinstance(params, Mapping):
@@ -84,48 +76,41 @@ class TrainState:
         everywhere = placement.home((params, state))
         run = cls(dict(params), dict(state or {}), None, np.array(0, np.int32), rng)  # type: ignore[arg-type]
         abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params))
-        run = placement.settle(_abstract(run) if abstract else run, everywhere)
+        run = placement.settle(_abstract(run) if abstract else snapshot(run), everywhere)
 
-        def learned(run: TrainState) -> Tree:
-            return run.params if model is None else trainable(model, run.params)
+        def learned(params: Tree) -> Tree:
+            return fp8.dequantize(params if model is None else trainable(model, params))
+
+        view = View() if model is None else View.of(model, opt, jax.eval_shape(learned, run.params))
 
         def start(run: TrainState) -> TrainState:
-            opt_state = opt.init(fp8.dequantize(learned(run)))
+            opt_state = opt.init(view.seen(learned(run.params)))
             # `jnp.array` copies. It also fixes a weak type, which would change in the first step.
             return jax.tree.map(
                 lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), replace(run, opt_state=opt_state)
             )
 
-        if host.suits((run.params, run.state, run.rng), opt, learned(run), everywhere):
-            run, opt_state = host.start(run, opt, learned(run))
-            return placement.settle(replace(run, opt_state=opt_state), everywhere)
         if everywhere is None:
             return jax.eval_shape(start, run) if abstract else jax.jit(start)(run)
         shapes = jax.eval_shape(start, run)
-        moments = placement.like_params(shapes.opt_state, run.params, everywhere)
+        moments = placement.like_params(
+            shapes.opt_state, view.seen(_values(_abstract(run.params))), everywhere
+        )
         places = replace(jax.tree.map(placement.sharding_of, run), opt_state=moments)
         if abstract:
             return jax.tree.map(lambda leaf, place: leaf.update(sharding=place), shapes, places)
         return jax.jit(start, out_shardings=places)(run)
 
 
-def unread(leaves: list[Any], structure: Any) -> TrainState:
-    """A run that unflattens itself when something first reads it."""
-    run = object.__new__(TrainState)
-    object.__setattr__(run, _UNREAD, (leaves, structure))
-    return run
-
-
-def flattened(run: TrainState) -> tuple[list[Any], Any]:
-    """`jax.tree.flatten(run)`, which costs nothing if the run is still `unread`."""
-    fields = object.__getattribute__(run, "__dict__")
-    return (len(fields) == 1 and fields.get(_UNREAD)) or jax.tree.flatten(run)
-
-
 def _abstract(tree: Any) -> Any:
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement.sharding_of(x)), tree
     )
+
+
+def _values(params: Tree) -> Tree:
+    """`params`, with the array of values in place of each `ScalingTensor`."""
+    return jax.tree.map(lambda leaf: leaf.value if is_scaled(leaf) else leaf, params, is_leaf=is_scaled)
 
 
 def check_optimizer(opt: Any) -> None:

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.sharding import NamedSharding
 
-from funcnn import fp8
 from funcnn.core import Module
 from funcnn.core.slots import slots
-from funcnn.train import gradients, placement, scaling
-from funcnn.train.compiled import Step, check_run
-from funcnn.train.gradients import Loss, Metrics
+from funcnn.fp8.rounding import scramble
+from funcnn.train import accumulation, scaling
+from funcnn.train.compiled import Evaluation, Step, check_run
+from funcnn.train.faults import Faults
+from funcnn.train.gradients import Passes
+from funcnn.train.objective import Loss, Metrics, measured, spoiled_if
 from funcnn.train.state import TrainState, check_optimizer, trainable
 from funcnn.train.update import global_norm, update
 
@@ -35,16 +39,18 @@ def train_step(
     `loss_scale` they include `"loss_scale"` and `"skipped"`. `step.lower(run, batch)` and `step.trace` work
     as they do on a jitted function.
 
+    A step whose loss or gradients are not finite changes no parameter, buffer or moment. If the cause was a bad
+    value, such as a label out of range, one of the next four calls raises before it touches its run.
+
     Args:
-        model: The model. Its frozen parameters get no gradient, moments or decay.
+        model: The model. Parameters that are frozen, or that the loss does not use, stay as they are.
         loss: `loss(bound_model, batch)`, which returns a scalar or `(scalar, {"name": metric})`.
         opt: The optimizer that the run was created with.
-        accumulate: Cuts the batch's first dimension into this many consecutive microbatches, runs them in
-            turn, and updates once with their mean gradient. Metrics are averaged in the same way.
-        weight: `weight(microbatch)` counts what the loss averaged over, such as unmasked tokens, so that
-            the mean over microbatches is the whole batch's. A microbatch of weight 0 counts for nothing.
-        loss_scale: `"dynamic"` or a number, to scale the loss for a float16 backward pass. A step whose
-            gradients are not finite then changes no parameter, buffer or moment.
+        accumulate: Cuts the batch's first dimension into this many consecutive microbatches and runs them in
+            turn. The loss, the metrics and the one update are those of the whole batch.
+        weight: Makes the loss a weighted mean of the microbatches' losses. `weight(microbatch)` counts what
+            the loss averaged over, such as unmasked tokens. A microbatch of weight 0 counts for nothing.
+        loss_scale: `"dynamic"` or a number, to scale the loss for a float16 backward pass.
     """
     _check(model, loss)
     check_optimizer(opt)
@@ -63,61 +69,71 @@ def train_step(
         if not jax.tree.leaves(learned):
             raise ValueError(f"this {type(model).__name__} has no parameter to train: all are frozen.")
         scale = run.scaler["scale"] if loss_scale == "dynamic" else loss_scale
-
-        def one(state: Any, rng: Any, micro: Any) -> gradients.Outcome:
-            with placement.fsdp_context(places, rows, micro):
-                outcome = gradients.differentiate(model, loss, run.params, learned, scale, state, rng, micro)
-            return outcome._replace(grads=_placed(outcome.grads, places))
-
+        passes = Passes(model, loss, run.params, learned, scale, places, rows)
         if accumulate == 1 and weight is None:
-            grads, metrics, state = one(run.state, _step_key(run), batch)
+            grads, metrics, state = passes.whole(run.state, _step_key(run), batch)
         else:
-            micro = gradients.split(batch, accumulate, rows)
-            shares = gradients.shares(weight, micro, accumulate)
-            zeros = _placed(gradients.empty_sum(learned), places)
-            grads, metrics, state = gradients.accumulated(
-                model, one, zeros, run.state, _step_key(run), micro, shares
+            grads, metrics, state = accumulation.accumulated(
+                passes, run.state, _step_key(run), batch, accumulate, weight
             )
-        # Any optimizer then works on them. XLA can fuse the decoding into each use.
-        grads = fp8.dequantize(grads)
         metrics["grad_norm"] = global_norm(grads, join_below=4096 if places is None else 0)
-        params, opt_state = update(opt, run, learned, grads, metrics["loss"])
+        params, opt_state = update(model, opt, run, learned, grads, passes.used, metrics["loss"])
+        finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
         after = replace(run, params=params, state=state, opt_state=opt_state)
+        after = jax.tree.map(lambda new, old: new if new is old else jnp.where(finite, new, old), after, run)
         if scale is not None:
-            finite = jnp.all(jnp.array([jnp.isfinite(grad).all() for grad in jax.tree.leaves(grads)]))
-            after = jax.tree.map(
-                lambda new, old: new if new is old else jnp.where(finite, new, old), after, run
-            )
             metrics |= {"loss_scale": jnp.asarray(scale, jnp.float32), "skipped": ~finite}
-            if loss_scale == "dynamic":
-                after = replace(after, scaler=scaling.adjust(run.scaler, finite))
+        if loss_scale == "dynamic":
+            after = replace(after, scaler=scaling.adjust(run.scaler, jnp.isfinite(metrics["grad_norm"])))
         return replace(after, step=run.step + 1), metrics
 
-    return Step(step)
-
-
-def eval_step(model: Module, loss: Loss) -> Callable[[TrainState, Any], Metrics]:
-    """Makes a compiled `evaluate(run, batch) -> metrics`, with `training` off. It leaves the run as it is."""
-    _check(model, loss)
-
-    @jax.jit
-    def evaluate(run: TrainState, batch: Any) -> Metrics:
-        check_run(run)
-        return gradients.as_metrics(
-            model.apply(run.params, batch, state=run.state, rng=_step_key(run), method=loss)
+    def forward(run: TrainState, batch: Any) -> Any:
+        one = partial(
+            model.apply_with_state, run.params, run.state, train=True, rng=_step_key(run), method=loss
+        )
+        return (
+            one(batch) if accumulate == 1 else jax.lax.map(one, accumulation.split(batch, accumulate, None))
         )
 
-    return evaluate
+    # A dynamic scale finds its level by overflowing now and then, which is no fault.
+    dynamic = loss_scale == "dynamic"
+    watched = ("loss",) if dynamic else ("loss", "grad_norm")
+    consequence = "That step changed nothing, and this call did not use up its run."
+    return Step(step, Faults(forward, watched, consequence, warn=not dynamic))
 
 
-def _placed(grads: Any, places: Any) -> Any:
-    """Gradients, each with the placement of its parameter."""
-    if places is None:
-        return grads
-    constrain = jax.lax.with_sharding_constraint
-    return jax.tree.map(
-        lambda g, at: None if g is None else constrain(g, at), grads, places, is_leaf=lambda g: g is None
-    )
+def eval_step(model: Module, loss: Loss) -> Evaluation:
+    """Makes a compiled `evaluate(run, batch) -> metrics`, with `training` off. It leaves the run as it is.
+
+    Random keys derive from the run and the batch's values: each batch gets its own, and a pass repeats exactly.
+    A bad value, such as a label out of range, gives a NaN loss, and one of the next four calls raises.
+    """
+    _check(model, loss)
+
+    def evaluate(run: TrainState, batch: Any) -> Metrics:
+        check_run(run)
+        rng = None if run.rng is None else jax.random.fold_in(_step_key(run), _fingerprint(batch))
+        metrics, failed = model.apply(
+            run.params, batch, state=run.state, rng=rng, method=partial(measured, loss)
+        )
+        return spoiled_if(failed, metrics)
+
+    return Evaluation(evaluate, Faults(evaluate, ("loss",), "Its loss was NaN.", warn=False))
+
+
+def _fingerprint(batch: Any) -> Array:
+    """A uint32 that changes with any value of the batch or its position, and not with the mesh."""
+    total = jnp.uint32(0)
+    for leaf in map(jnp.asarray, jax.tree.leaves(batch)):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        elif jnp.issubdtype(leaf.dtype, jnp.inexact):
+            leaf = leaf.real.astype(jnp.float32).view(jnp.uint32)
+        words = leaf.astype(jnp.uint32)
+        for axis in range(words.ndim):
+            words = scramble(words) + jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+        total = scramble(total + 1) + scramble(words).sum(dtype=jnp.uint32)
+    return total
 
 
 def _step_key(run: TrainState) -> Any:

@@ -1,5 +1,6 @@
 """Applying an optimizer to the parameters that train."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,10 +9,14 @@ import optax
 from jax import Array
 
 from funcnn import fp8
-from funcnn.core.paths import Tree, flatten, nest
-from funcnn.functional._fusion import computed_flat
-from funcnn.train.gradients import overlay, widen
+from funcnn.core import Module
+from funcnn.core.paths import Tree, flatten, listing, nest
+from funcnn.core.unused import no_gradient
+from funcnn.train.gradients import overlay
+from funcnn.train.objective import widen
+from funcnn.train.placement import owner
 from funcnn.train.state import TrainState
+from funcnn.train.view import View
 
 
 def global_norm(grads: Tree, join_below: int = 0) -> Array:
@@ -20,7 +25,7 @@ def global_norm(grads: Tree, join_below: int = 0) -> Array:
     Leaves with fewer than `join_below` elements are summed together. On a CPU each would compile kernels of its
     own, but joining sharded leaves would gather them.
     """
-    leaves = [widen(grad).squeeze() for grad in jax.tree.leaves(grads)]
+    leaves = [grad.squeeze() for grad in jax.tree.leaves(grads)]
     small = [leaf.ravel() for leaf in leaves if leaf.size < join_below]
     # XLA would store a plain square, to share it with the optimizer's second moment.
     total = jnp.abs(sum(jnp.sum(leaf * -leaf) for leaf in leaves if leaf.size >= join_below))
@@ -31,29 +36,60 @@ def global_norm(grads: Tree, join_below: int = 0) -> Array:
 
 
 def update(
-    opt: optax.GradientTransformation, run: TrainState, learned: Tree, grads: Tree, loss: Array
+    model: Module,
+    opt: optax.GradientTransformation,
+    run: TrainState,
+    learned: Tree,
+    grads: Tree,
+    used: Collection[str],
+    loss: Array,
 ) -> tuple[Tree, Any]:
-    """The new parameters and optimizer state. `learned` and `grads` have None for frozen leaves."""
-    opt_state, seen = run.opt_state, fp8.dequantize(learned)
-    if not _made_for(opt, opt_state, seen):
-        params = fp8.dequantize(run.params)
-        if not _made_for(opt, opt_state, params):
-            raise ValueError(
-                "the run's opt_state was made for another optimizer, or other frozen parameters. "
-                "Start again with TrainState.create(run.params, opt, state=run.state, model=model)."
-            )
-        # The state has moments for frozen leaves too. Zero weights and gradients leave those at rest.
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        seen, grads = overlay(zeros, seen), overlay(zeros, grads)
-    updates, new_state = optax.with_extra_args_support(opt).update(grads, opt_state, seen, value=loss)
-    trains = flatten(learned)
-    updates = nest({name: None if trains[name] is None else u for name, u in flatten(updates).items()})
-    # Float32 gradients would widen the half-precision moments of optax's own optimizers.
-    new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, opt_state)
-    moved = jax.tree.map(computed_flat, fp8.apply_updates(learned, updates, run.step))
-    return overlay(run.params, moved), new_state
+    """The new parameters and optimizer state. Leaves that are not in `used` stay as they are, with their moments.
+
+    `learned` and `grads` have None for frozen leaves. The optimizer computes in float32 or wider.
+    """
+    view, known = _known_to(model, opt, run, learned)
+    weights, slopes = flatten(jax.tree.map(widen, known)), flatten(grads)
+    idle = [name for name in weights if name not in used]
+    for name in idle:
+        # With zeros for both, a leaf adds nothing to a norm that the optimizer takes over all of them.
+        slopes[name] = jax.tree.map(no_gradient, weights[name])
+        weights[name] = jax.tree.map(jnp.zeros_like, weights[name])
+    seen, unused = view.seen(nest(weights)), frozenset(key for name in idle for key in view.names(name))
+    updates, opt_state = optax.with_extra_args_support(opt).update(
+        view.seen(nest(slopes)), run.opt_state, seen, value=loss, unused=unused
+    )
+    names = flatten(seen).keys()
+
+    def kept(path: Any, new: Any, old: Array) -> Array:
+        # Float32 gradients would widen the half-precision moments of optax's own optimizers.
+        return old if owner(path, names) in unused else jnp.asarray(new, old.dtype)
+
+    updates = nest(flatten(view.stored(updates)) | dict.fromkeys(idle))
+    moved = fp8.apply_updates(learned, updates, run.step)
+    return overlay(run.params, moved), jax.tree.map_with_path(kept, opt_state, run.opt_state)
 
 
-def _made_for(opt: optax.GradientTransformation, opt_state: Any, params: Tree) -> bool:
-    expected: object = jax.tree.structure(jax.eval_shape(opt.init, params))
-    return expected == jax.tree.structure(opt_state)
+def _known_to(
+    model: Module, opt: optax.GradientTransformation, run: TrainState, learned: Tree
+) -> tuple[View, Tree]:
+    """How the optimizer sees the parameters, and the decoded ones that its state was made for."""
+    some, every = fp8.dequantize(learned), fp8.dequantize(run.params)
+    view = View.of(model, opt, some)
+    for params in some, every:
+        if _outline(jax.eval_shape(lambda params: opt.init(view.seen(params)), params)) == _outline(
+            run.opt_state
+        ):
+            return view, params
+    cause = "the run's opt_state was made for another optimizer, or other frozen parameters."
+    if view.unfolded:
+        cause = (
+            "this optimizer's step depends on the shape or the norm of each weight, but the run's opt_state was made "
+            f"for {listing((slot.name for slot in view.unfolded), 3)} as Scan or parallelize stores them. Given the "
+            "model, it gets each layer's weight, under its state-dict key."
+        )
+    raise ValueError(f"{cause} Start with TrainState.create(run.params, opt, state=run.state, model=model).")
+
+
+def _outline(tree: Any) -> Any:
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]

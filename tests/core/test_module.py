@@ -204,3 +204,10 @@ def test_a_wrapper_does_not_hide_a_reserved_name(wrap):
 def test_a_method_of_pytorchs_modules_names_its_counterpart(model, name, hint):
     with pytest.raises(AttributeError, match=hint):
         getattr(model, name)
+
+
+def test_a_profile_names_each_layer_by_its_path():
+    model = fn.Sequential(fn.Sequential(fn.Linear(4, 4), fn.Tanh()), fn.Scan(fn.Sequential(fn.Sigmoid()), 2))
+    program = jax.jit(model.apply).lower(model.init(KEY), X).as_text(debug_info=True)
+    assert "/0.1/" in program
+    assert "1.*.0/" in program

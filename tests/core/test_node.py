@@ -192,3 +192,29 @@ def test_pytorchs_inplace_and_device_are_refused_unless_a_class_takes_them():
     with pytest.raises(TypeError, match=r"Linear takes no device: .*sharding="):
         fn.Linear(2, 2, device="cpu")
     assert fn.Identity(inplace=True) == fn.Identity()
+
+
+@pytest.mark.parametrize(
+    ("layer", "changes"),
+    [
+        (fn.Linear(4, 10), {"out_features": 2}),
+        (fn.Conv2d(4, 4, 3), {"groups": 2}),
+        (fn.BatchNorm1d(4), {"affine": False}),
+        (fn.LSTM(4, 4), {"num_layers": 2}),
+    ],
+)
+def test_a_setting_that_would_need_other_parameters_cannot_change(layer, changes):
+    with pytest.raises(ValueError, match="Build a new"):
+        layer.with_(**changes)
+
+
+def test_what_follows_from_a_setting_changes_with_it():
+    class Scaled(fn.Module):
+        def __init__(self, width):
+            self.width, self.scale = width, width**-0.5
+
+    assert Scaled(4).with_(width=16) == Scaled(16)
+    assert fn.Conv2d(4, 4, 3).with_(stride=2, padding=1) == fn.Conv2d(4, 4, 3, 2, 1)
+    assert fn.MultiheadAttention(8, 2).with_(num_heads=4) == fn.MultiheadAttention(8, 4)
+    with pytest.raises(ValueError, match="2"):
+        fn.Dropout().with_(p=2)

@@ -83,3 +83,35 @@ def test_optimizers_that_do_not_pair_raise(name, options, opt, message):
     for move in fn.interop.optimizer_from_torch, fn.interop.optimizer_to_torch:
         with pytest.raises((TypeError, ValueError), match=message):
             move(MODEL, start(module, opt).opt_state, module, optimizer)
+
+
+@pytest.mark.parametrize("injected", [False, True])
+def test_a_schedule_and_each_parameters_count_go_on(injected):
+    def rate(step):
+        return 0.05 / (1 + step)
+
+    module, optimizer = torch_side("AdamW", {})
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate(step) / 0.05)
+    for index in range(4):
+        module[0].requires_grad_(index >= 3)
+        torch_steps(module, optimizer, 1)
+        scheduler.step()
+    opt = optax.inject_hyperparams(fn.optim.adamw)(rate) if injected else fn.optim.adamw(rate)
+    run = start(module, opt)
+    moved = fn.interop.optimizer_from_torch(MODEL, run.opt_state, module, optimizer)
+    step = fn.train_step(MODEL, lambda model, x: ((model(x) - 1) ** 2).mean(), opt)
+    run, _ = step(dataclasses.replace(run, opt_state=moved), X)
+    weights = fn.checkpoint.state_dict(MODEL, run.params)
+    for key, expected in torch_steps(module, optimizer, 1).items():
+        np.testing.assert_allclose(weights[key], expected, atol=1e-5, err_msg=key)
+    fn.interop.optimizer_to_torch(MODEL, run.opt_state, module, optimizer)
+    assert [int(optimizer.state[p]["step"]) for p in module.parameters()] == [2, 2, 5, 5, 5, 5]
+
+
+def test_a_scheduled_sgd_needs_its_step():
+    module, optimizer = torch_side("SGD", {})
+    torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    like = start(module, fn.optim.sgd()).opt_state
+    with pytest.raises(ValueError, match="last_epoch"):
+        fn.interop.optimizer_from_torch(MODEL, like, module, optimizer)
+    assert fn.interop.optimizer_from_torch(MODEL, like, module, optimizer, step=7).step == 7

@@ -148,3 +148,15 @@ def test_optax_optimizers_train_a_model(opt):
         run, metrics = step(run, (x, x.argmax(-1)))
         losses.append(float(metrics["loss"]))
     assert losses[-1] < 0.2 * losses[0]
+
+
+def test_a_group_scales_a_schedule_and_cannot_leave_it_by_accident():
+    warm_up, ones = optax.linear_schedule(0, 0.1, 2), {"body": np.float32(1), "head": np.float32(1)}
+    opt = optim.sgd(warm_up, groups={"head": {"lr_scale": 10}})
+    first, state = opt.update(ones, opt.init(ones))
+    np.testing.assert_allclose(jax.tree.leaves((first, opt.update(ones, state)[0])), [0, 0, -0.05, -0.5])
+    fixed = {"head": {"lr": 1.0}}
+    with pytest.raises(ValueError, match="lr_scale"):
+        optim.sgd(warm_up, groups=fixed)
+    with pytest.raises(ValueError, match="lr_scale"):
+        one_step(optax.inject_hyperparams(optim.sgd)(warm_up, groups=fixed), ones, ones)

@@ -1,6 +1,4 @@
-import copy
 import dataclasses
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -55,23 +53,9 @@ def test_a_step_is_value_and_grad_and_apply_updates(opt):
     assert run.step == 1
 
 
-READERS = {
-    "fields": lambda run: run.params,
-    "vars": lambda run: vars(run)["params"],
-    "tree": lambda run: jax.tree.map(jnp.copy, run).params,
-    "replace": lambda run: dataclasses.replace(run, rng=None).params,
-    "copy": lambda run: copy.copy(run).params,
-    "pickle": lambda run: pickle.loads(pickle.dumps(run)).params,
-    "jit": jax.jit(lambda run: run.params),
-}
-
-
-@pytest.mark.parametrize("reader", READERS)
-def test_the_run_that_a_step_returns_reads_as_any_other(reader):
+def test_a_step_that_was_compiled_ahead_gives_the_same_run():
     expected, _ = fn.train_step(MLP, loss, SGD).lower(start(MLP), BATCH).compile()(start(MLP), BATCH)
-    run, _ = trained(MLP, steps=1)
-    assert_same(READERS[reader](run), expected.params)
-    assert list(vars(run)) == list(vars(expected))
+    assert_same(trained(MLP, steps=1)[0].params, expected.params)
 
 
 def test_a_step_that_was_compiled_ahead_is_not_traced_again():
@@ -102,17 +86,13 @@ def test_a_run_owns_its_arrays_and_a_step_donates_them():
 @pytest.mark.parametrize(
     "opt", [fn.optim.adamw(), optax.chain(optax.clip(1), optax.inject_hyperparams(fn.optim.adam)(0.1))]
 )
-def test_a_run_starts_on_a_cpu_without_compiling_for_its_shapes(opt, device, caplog):
+def test_a_run_starts_alike_under_jit(opt, device):
     def given(size):
         params = {"a": jnp.ones((size, 3), jnp.bfloat16), "b": jnp.ones(size), "weak": jnp.asarray(2.0)}
         return jax.device_put(params, device)
 
-    fn.TrainState.create(given(2), opt, rng=KEY)
     params = given(1237)
-    with jax.log_compiles():
-        run = fn.TrainState.create(params, opt, rng=KEY)
-    assert not [record for record in caplog.records if "Compiling" in record.message]
-
+    run = fn.TrainState.create(params, opt, rng=KEY)
     compiled = jax.jit(lambda params: fn.TrainState.create(params, opt, rng=KEY))(params)
     for ours, expected in zip(jax.tree.leaves(run), jax.tree.leaves(compiled), strict=True):
         assert jax.typeof(ours) == jax.typeof(expected)

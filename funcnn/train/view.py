@@ -1,0 +1,164 @@
+"""What an optimizer sees of a model's stored leaves.
+
+A `Scan` stacks its layers' weights, and tensor parallelism pads and folds some. An optimizer that treats all elements
+alike can work on those arrays. One that reads shapes or takes a norm of each weight, as Muon and LAMB do, gets them
+as a state dict holds them: one array for each layer.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.sharding import NamedSharding, PartitionSpec
+
+from funcnn.core import Module
+from funcnn.core.forms import Shape
+from funcnn.core.paths import Tree, flatten, nest
+from funcnn.core.slots import Slot, slots
+from funcnn.optim.transform import ELEMENTWISE
+
+# Whether these appear depends on the number of dimensions, even in a formula that does not.
+_BY_RANK = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "reduce_sum")
+_MIXING = ("reduce_", "dot_general", "cum", "sort", "arg")
+
+_Sources = frozenset[str]
+
+
+@dataclass(frozen=True)
+class View:
+    """Maps trees of decoded arrays, with None for frozen leaves. The optimizer sees `unfolded` layer by layer."""
+
+    unfolded: tuple[Slot, ...] = ()
+
+    @classmethod
+    def of(cls, model: Module, opt: optax.GradientTransformation, learned: Tree) -> "View":
+        """The view in which `opt` moves `learned` as it would move the plain model's parameters."""
+        values = flatten(learned)
+        formed = tuple(
+            slot
+            for slot in slots(model).values()
+            if values.get(slot.name) is not None and slot.shape != slot.leaf.shape
+        )
+        return cls(formed if formed and _reads_shapes(opt, values, formed) else ())
+
+    def seen(self, tree: Tree) -> Tree:
+        """A tree like `params`, as the optimizer gets it. Abstract leaves keep what they can of their placement."""
+        values = flatten(tree)
+        for slot in self.unfolded:
+            leaf = values.pop(slot.name)
+            for layer in np.ndindex(slot.stack):
+                is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+                values[slot.keys(layer)[0]] = (
+                    _one_layer(slot, leaf) if is_abstract else slot.logical(leaf, layer)
+                )
+        return nest(values)
+
+    def stored(self, tree: Tree) -> Tree:
+        """The inverse of `seen`."""
+        values = flatten(tree)
+        for slot in self.unfolded:
+            layers = [values.pop(slot.keys(layer)[0]) for layer in np.ndindex(slot.stack)]
+            if slot.leaf.layout is not None:
+                layers = list(map(slot.leaf.layout.pack, layers))
+            values[slot.name] = jnp.stack(layers).reshape(slot.shape)
+        return nest(values)
+
+    def names(self, name: str) -> list[str]:
+        """The names under which the optimizer sees a leaf."""
+        slot = next((slot for slot in self.unfolded if slot.name == name), None)
+        return [name] if slot is None else [slot.keys(layer)[0] for layer in np.ndindex(slot.stack)]
+
+
+def _one_layer(slot: Slot, leaf: Any) -> jax.ShapeDtypeStruct:
+    sharding = None
+    if slot.leaf.layout is None and isinstance(leaf.sharding, NamedSharding):
+        sharding = leaf.sharding.update(spec=PartitionSpec(*leaf.sharding.spec[len(slot.stack) :]))
+    return jax.ShapeDtypeStruct(slot.leaf.shape, leaf.dtype, sharding=sharding)
+
+
+def _reads_shapes(opt: optax.GradientTransformation, values: Tree, formed: tuple[Slot, ...]) -> bool:
+    """Whether `opt` runs other operations on one plain layer than on the stored leaves, or mixes a leaf's layers."""
+
+    def read(shapes: Mapping[str, Shape]) -> _Reading:
+        params = {
+            name: None if leaf is None else jax.ShapeDtypeStruct(shapes.get(name, leaf.shape), leaf.dtype)
+            for name, leaf in values.items()
+        }
+
+        def update(params: Tree, grads: Tree) -> Any:
+            extended = optax.with_extra_args_support(opt)
+            updates, _ = extended.update(
+                nest(grads), opt.init(nest(params)), nest(params), value=0.0, unused=()
+            )
+            return jax.tree.map(lambda update, param: update.reshape(param.shape), flatten(updates), params)
+
+        reading = _Reading({slot.name: slot for slot in formed})
+        names = [frozenset([name]) for name in sorted(params) if params[name] is not None]
+        reading.follow(jax.make_jaxpr(update)(params, params).jaxpr, names + names)
+        return reading
+
+    try:
+        stored, plain = read({}), read({slot.name: slot.leaf.shape or (1,) for slot in formed})
+    except (TypeError, ValueError):
+        return False  # Its masks, labels or factors, such as a rate for each layer, were made for the stored arrays.
+    return stored.mixes or stored.formula != plain.formula
+
+
+@dataclass
+class _Reading:
+    """What an optimizer's program does, apart from the parts that are known to treat all elements alike.
+
+    Attributes:
+        formula: Each operation, with its constants and the leaves that it works on.
+        mixes: Whether a leaf of `formed` is reduced along some dimensions, or a stack is combined with a number
+            that comes from that stack alone, unlike a global norm.
+    """
+
+    formed: Mapping[str, Slot]
+    formula: list[tuple[str, str, _Sources]] = field(default_factory=list)
+    mixes: bool = False
+
+    def follow(self, jaxpr: Jaxpr, given: list[_Sources], known: bool = False) -> list[_Sources]:
+        """The leaves that each result comes from, if the last arguments come from those `given`."""
+        sources = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
+
+        def of(atom: Any) -> _Sources:
+            return frozenset() if isinstance(atom, Literal) else sources.get(atom, frozenset())
+
+        for eqn in jaxpr.eqns:
+            is_known = known or ELEMENTWISE in str(eqn.source_info.name_stack)
+            inputs = list(map(of, eqn.invars))
+            if bodies := list(jaxprs_in_params(eqn.params)):
+                found = [self.follow(body, inputs, is_known) for body in bodies]
+                results = [frozenset().union(*each) for each in zip(*found, strict=False)]
+            else:
+                # An array that is scaled by a global norm is still its own leaf's.
+                gives_array = any(map(_shape, eqn.outvars))
+                origin = frozenset().union(
+                    *(of(atom) for atom in eqn.invars if _shape(atom) or not gives_array)
+                )
+                results = [origin] * len(eqn.outvars)
+                if not is_known:
+                    self._note(eqn, inputs, origin)
+            sources |= zip(eqn.outvars, results, strict=False)
+        return list(map(of, jaxpr.outvars))
+
+    def _note(self, eqn: JaxprEqn, inputs: list[_Sources], origin: _Sources) -> None:
+        name, shapes = eqn.primitive.name, [_shape(var) for var in eqn.outvars]
+        if name not in _BY_RANK:
+            self.formula.append((name, str([a.val for a in eqn.invars if isinstance(a, Literal)]), origin))
+        if name.startswith(_MIXING) and any(shapes) and origin & self.formed.keys():
+            self.mixes = True
+        for atom, leaves in zip(eqn.invars, inputs, strict=True):
+            slot = self.formed.get(min(leaves)) if len(leaves) == 1 and not _shape(atom) else None
+            if slot is not None and slot.stack and slot.shape in shapes:
+                self.mixes = True
+
+
+def _shape(atom: Any) -> Shape:
+    return getattr(atom.aval, "shape", ())

@@ -1,0 +1,95 @@
+"""Microbatches give the loss, metrics and update of the whole batch, however the loss reduces over its rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcnn as fn
+import funcnn.functional as F
+from tests.core.toys import KEY, assert_same
+
+MODEL = fn.Sequential(fn.Linear(4, 6), fn.Tanh(), fn.Linear(6, 4))
+X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+# The second microbatch of four has no label at all.
+Y = np.array([0, 1, -100, -100, 2, -100, 3, 1])
+BATCH = {"x": X, "y": Y, "mask": (Y >= 0).astype(np.float32), "epoch": 3}
+CLASSES = np.array([1, 2, 3, 0.5], np.float32)
+
+
+def entropy(model, batch, **options):
+    return F.cross_entropy(model(batch["x"]), batch["y"], **options)
+
+
+def rows(model, batch):
+    return entropy(model, batch, reduction="none")
+
+
+LOSSES = {
+    "ignored labels": entropy,
+    "class weights": lambda m, b: entropy(m, b, weight=CLASSES, label_smoothing=0.1),
+    "sum": lambda m, b: entropy(m, b, reduction="sum"),
+    "weighted squares": lambda m, b: F.mse_loss(m(b["x"])[:, 0], b["x"][:, 1], weight=b["mask"]),
+    "chunked": lambda m, b: F.linear_cross_entropy(m[:2](b["x"]), m[2].weight, b["y"], linear_bias=m[2].bias),
+    "own mask": lambda m, b: (rows(m, b) * b["mask"]).sum() / b["mask"].sum(),
+    "own product": lambda m, b: rows(m, b) @ b["mask"] / jnp.count_nonzero(b["mask"]),
+    "by the length": lambda m, b: (m(b["x"]) ** 2).sum(0).sum() / len(b["x"]),
+    "two terms and a penalty": lambda m, b: (
+        entropy(m, b) * m[0].bias[0] + b["epoch"] * m(b["x"]).mean() + 0.1 * (m[0].weight ** 2).sum()
+    ),
+    "not linear": lambda m, b: jnp.sqrt(entropy(m, b)) + (m(b["x"]).mean(0) ** 2).sum() + rows(m, b).max(),
+    "jitted": lambda m, b: jax.jit(F.cross_entropy)(m(b["x"]), b["y"]),
+    "beside a hidden mean": lambda m, b: (entropy(m, b) + jax.checkpoint(jnp.mean)(m(b["x"]) ** 2)) / 2,
+}
+
+
+def stepped(loss, **options):
+    opt = fn.optim.sgd(1.0)
+    run, metrics = fn.train_step(MODEL, loss, opt, **options)(
+        fn.TrainState.create(MODEL.init(KEY), opt), BATCH
+    )
+    return run.params, metrics
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_update_is_the_whole_batchs(name):
+    assert_same(stepped(LOSSES[name], accumulate=4), stepped(LOSSES[name]), 1e-5)
+
+
+@pytest.mark.parametrize("weight", [None, lambda micro: micro["mask"].sum()])
+def test_metrics_are_the_whole_batchs(weight):
+    def loss(model, batch):
+        logits, value = model(batch["x"]), entropy(model, batch)
+        right = logits.argmax(-1) == batch["y"]
+        return value, {
+            "rows": len(logits),
+            "labelled": (batch["y"] >= 0).sum(),
+            "tokens": batch["mask"].sum(),
+            "accuracy": right.sum() / batch["mask"].sum(),
+            "predictions": logits.argmax(-1),
+            "by class and row": logits.T,
+            "histogram": jnp.bincount(logits.argmax(-1), length=4),
+            "largest": logits.max(),
+            "any": right.any(),
+            "perplexity": jnp.exp(value),
+            "nested": {"epoch": batch["epoch"], "norm": jnp.linalg.norm(model[0].weight)},
+        }
+
+    params, metrics = stepped(loss, accumulate=4, weight=weight)
+    assert (metrics["rows"], metrics["labelled"], metrics["predictions"].dtype) == (8, 5, jnp.int32)
+    assert_same((params, metrics), stepped(loss), 1e-5)
+
+
+def test_weight_counts_for_a_mean_that_cannot_be_seen():
+    hidden = lambda model, batch: jax.checkpoint(F.cross_entropy)(model(batch["x"]), batch["y"])  # noqa: E731
+    weighted = stepped(hidden, accumulate=4, weight=lambda micro: micro["mask"].sum())
+    assert_same(weighted, stepped(entropy), 1e-5)
+
+
+def test_a_mean_over_labels_runs_the_model_once_for_each_microbatch():
+    def work(loss):
+        opt = fn.optim.sgd(1.0)
+        step = fn.train_step(MODEL, loss, opt, accumulate=4)
+        return step.lower(fn.TrainState.create(MODEL.init(KEY), opt), BATCH).as_text().count("stablehlo.tanh")
+
+    assert (work(entropy), work(LOSSES["chunked"]), work(lambda m, b: jnp.sqrt(entropy(m, b)))) == (1, 1, 2)
