@@ -10,7 +10,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from funcnn.core.precision import floating
 from funcnn.functional._arguments import dimension, required_rng, widened
-from funcnn.functional._layout import channels_last, elementwise, is_image
 
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
@@ -28,13 +27,11 @@ def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return y, jnp.where(y <= 0, 0, tangents[0])
 
 
-@elementwise
 def relu(input: ArrayLike) -> Array:
     """`max(x, 0)`, with gradient 0 at 0."""
     return _relu(floating(input))
 
 
-@elementwise
 def threshold(input: ArrayLike, threshold: float, value: float) -> Array:
     """`x` where it is above `threshold`, and `value` elsewhere."""
     x = floating(input)
@@ -53,7 +50,6 @@ def _clip_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[
     return _clip(x, low, high), jnp.where(x <= low, d_low, jnp.where(x >= high, d_high, dx))
 
 
-@elementwise
 def hardtanh(input: ArrayLike, min_val: float = -1.0, max_val: float = 1.0) -> Array:
     """`x` clipped to `[min_val, max_val]`, with gradient 0 at both ends."""
     if min_val > max_val:
@@ -72,7 +68,6 @@ def _leak(x: Array, slope: ArrayLike) -> Array:
     return jnp.where(x > 0, x, (x * slope).astype(x.dtype))
 
 
-@elementwise
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return _leak(floating(input), negative_slope)
@@ -89,8 +84,6 @@ def prelu(input: ArrayLike, weight: ArrayLike) -> Array:
         )
     # Widened, so that the slope's gradient is summed in float32.
     slope = widened(weight)[0]
-    if is_image(x):
-        return channels_last(lambda x: _leak(x, lax.broadcast_to_rank(slope, x.ndim)), x)
     return _leak(x, slope.reshape(() if weight.size == 1 else (channels, *[1] * (x.ndim - 2))))
 
 
@@ -118,13 +111,11 @@ def _exponential_unit(x: ArrayLike, alpha: float, scale: float = 1.0, rate: floa
     return (scale * jnp.where(wide > 0, wide, alpha * jnp.expm1(negative * rate))).astype(dtype)
 
 
-@elementwise
 def elu(input: ArrayLike, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     return _exponential_unit(input, alpha)
 
 
-@elementwise
 def celu(input: ArrayLike, alpha: float = 1.0) -> Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere."""
     if alpha == 0:
@@ -132,7 +123,6 @@ def celu(input: ArrayLike, alpha: float = 1.0) -> Array:
     return _exponential_unit(input, alpha, rate=1 / alpha)
 
 
-@elementwise
 def selu(input: ArrayLike) -> Array:
     """The ELU scaled so that it keeps a mean of 0 and a variance of 1."""
     return _exponential_unit(input, SELU_ALPHA, SELU_SCALE)
@@ -144,7 +134,6 @@ def check_approximate(approximate: str) -> None:
         raise ValueError(f"expected approximate to be 'none' or 'tanh', got {approximate!r}.")
 
 
-@elementwise
 def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     """`x` times the normal distribution function of `x`; `approximate="tanh"` gives GPT-2's form."""
     check_approximate(approximate)
@@ -156,34 +145,29 @@ def gelu(input: ArrayLike, approximate: str = "none") -> Array:
     return (0.5 * wide * (1 + gate)).astype(dtype)
 
 
-@elementwise
 def sigmoid(input: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`."""
     wide, dtype = widened(input)
     return jax.nn.sigmoid(wide).astype(dtype)
 
 
-@elementwise
 def logsigmoid(input: ArrayLike) -> Array:
     """`log(sigmoid(x))`, without underflow."""
     wide, dtype = widened(input)
     return jax.nn.log_sigmoid(wide).astype(dtype)
 
 
-@elementwise
 def tanh(input: ArrayLike) -> Array:
     """The hyperbolic tangent."""
     return jnp.tanh(floating(input))
 
 
-@elementwise
 def silu(input: ArrayLike) -> Array:
     """`x * sigmoid(x)`."""
     wide, dtype = widened(input)
     return (wide * jax.nn.sigmoid(wide)).astype(dtype)
 
 
-@elementwise
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
     wide, dtype = widened(input)
@@ -191,49 +175,42 @@ def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Ar
     return jnp.where(scaled > threshold, wide, jax.nn.softplus(scaled) / beta).astype(dtype)
 
 
-@elementwise
 def mish(input: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`."""
     wide, dtype = widened(input)
     return (wide * jnp.tanh(jax.nn.softplus(wide))).astype(dtype)
 
 
-@elementwise
 def hardsigmoid(input: ArrayLike) -> Array:
     """0 up to -3, 1 from 3, and a straight line between."""
     wide, dtype = widened(input)
     return ((hardtanh(wide, -3.0, 3.0) + 3) / 6).astype(dtype)
 
 
-@elementwise
 def hardswish(input: ArrayLike) -> Array:
     """`x * hardsigmoid(x)`."""
     wide, dtype = widened(input)
     return (wide * hardsigmoid(wide)).astype(dtype)
 
 
-@elementwise
 def softsign(input: ArrayLike) -> Array:
     """`x / (1 + |x|)`."""
     wide, dtype = widened(input)
     return (wide / (1 + jnp.abs(wide))).astype(dtype)
 
 
-@elementwise
 def tanhshrink(input: ArrayLike) -> Array:
     """`x - tanh(x)`."""
     wide, dtype = widened(input)
     return (wide - jnp.tanh(wide)).astype(dtype)
 
 
-@elementwise
 def hardshrink(input: ArrayLike, lambd: float = 0.5) -> Array:
     """0 where `|x| <= lambd`, and `x` elsewhere."""
     x = floating(input)
     return jnp.where(jnp.abs(x) <= lambd, 0, x)
 
 
-@elementwise
 def softshrink(input: ArrayLike, lambd: float = 0.5) -> Array:
     """`x` moved towards 0 by `lambd`, and 0 where `|x| <= lambd`."""
     if lambd < 0:

@@ -1,18 +1,13 @@
 """Scaled dot-product attention."""
 
-import math
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from funcnn.core.precision import floating, product_input
-from funcnn.functional import _attention_cudnn as cudnn
+from funcnn.core.precision import product_operands
 from funcnn.functional._arguments import required_rng
-from funcnn.functional._attention_blocks import Settings, attend
 from funcnn.functional.dropout import check_probability
+from funcnn.ops import attention as ops
 
 
 def scaled_dot_product_attention(
@@ -32,7 +27,8 @@ def scaled_dot_product_attention(
     Memory grows linearly with the length, in the backward pass too. A query that may see no key gives zeros.
 
     On a GPU of compute capability 8.0 or later, cuDNN's fused kernel runs for four-dimensional half-precision
-    inputs whose head size is a multiple of 8 up to 128, without `attn_mask` or dropout.
+    inputs whose head size is a multiple of 8 up to 128, without `attn_mask` or dropout. Its gradient needs
+    even lengths. Every other case takes the portable form.
 
     Args:
         query: `(..., heads, L, E)`. The leading dimensions broadcast, and there may be none.
@@ -46,8 +42,7 @@ def scaled_dot_product_attention(
         enable_gqa: Grouped queries: `key` and `value` have fewer heads, each shared by neighbouring query heads.
         rng: The key for dropout.
     """
-    q = product_input(query, "query")
-    k, v = floating(key, "key").astype(q.dtype), floating(value, "value").astype(q.dtype)
+    q, k, v = product_operands(query=query, key=key, value=value)
     check_probability(dropout_p)
     batch = _batch_shape(q.shape, k.shape, v.shape, enable_gqa)
     mask = None if attn_mask is None else _checked_mask(attn_mask, (*batch, q.shape[-2], k.shape[-2]))
@@ -55,31 +50,9 @@ def scaled_dot_product_attention(
         scale = max(q.shape[-1], 1) ** -0.5
     elif isinstance(scale, Array):
         q, scale = (q * scale).astype(q.dtype), 1.0
-    settings = Settings(float(scale), bool(is_causal), float(dropout_p))  # type: ignore[arg-type]
+    settings = ops.Settings(float(scale), bool(is_causal), float(dropout_p), bool(enable_gqa))  # type: ignore[arg-type]
     rng = required_rng(rng, "attention with dropout_p") if dropout_p else None
-
-    portable = partial(_grouped if enable_gqa else attend, mask=mask, rng=rng, settings=settings)
-    if mask is None and cudnn.applies(q, k, v, settings):
-        fused = partial(cudnn.attend, settings, partial(_grouped, mask=None, rng=None, settings=settings))
-        return jax.lax.platform_dependent(q, k, v, cuda=fused, default=portable)
-    return portable(q, k, v)
-
-
-def _grouped(
-    q: Array, k: Array, v: Array, mask: Array | None, rng: Array | None, settings: Settings
-) -> Array:
-    """Gives the queries that share a key a dimension of their own, so that keys and values are not repeated."""
-    heads = q.shape[-3]
-    groups = math.lcm(k.shape[-3], v.shape[-3])
-
-    def split(x: Array) -> Array:
-        if x.ndim < 3 or x.shape[-3] == 1:
-            return jnp.expand_dims(x, -3)
-        return x.reshape(*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:])
-
-    k, v = (x if x.shape[-3] in (1, groups) else jnp.repeat(x, groups // x.shape[-3], -3) for x in (k, v))
-    y = attend(split(q), split(k), split(v), None if mask is None else split(mask), rng, settings)
-    return y.reshape(*y.shape[:-4], heads, *y.shape[-2:])
+    return ops.attention(q, k, v, mask, rng, settings=settings)
 
 
 def _batch_shape(

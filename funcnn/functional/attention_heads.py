@@ -8,10 +8,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn.core.precision import accumulator, product_input
-from funcnn.functional._attention_blocks import additive
 from funcnn.functional.attention import mask_array, scaled_dot_product_attention
 from funcnn.functional.dropout import dropout
 from funcnn.functional.linear import check_features, linear
+from funcnn.ops.attention import additive, product
 
 
 def multi_head_attention_forward(
@@ -201,6 +201,6 @@ def _merged_mask(
 def _with_weights(
     q: Array, k: Array, v: Array, mask: Array | None, dropout_p: float, rng: Array | None
 ) -> tuple[Array, Array]:
-    scores = jnp.matmul(q, k.mT, preferred_element_type=accumulator(q.dtype)) * q.shape[-1] ** -0.5
+    scores = product(q, k, True) * q.shape[-1] ** -0.5
     weights = dropout(jax.nn.softmax(scores if mask is None else scores + mask), dropout_p, rng=rng)
-    return weights.astype(v.dtype) @ v, weights
+    return product(weights.astype(v.dtype), v, False).astype(v.dtype), weights

@@ -2,14 +2,13 @@
 
 import warnings
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn.functional._arguments import required_rng, widened
-from funcnn.functional._fusion import marked
 from funcnn.functional.activation import SELU_ALPHA, SELU_SCALE
+from funcnn.ops import dropout as ops
 
 
 def check_probability(p: float) -> None:
@@ -32,11 +31,9 @@ def _drop(
     if p == 1:
         return jnp.zeros_like(x)
     shape = x.shape[:independent] + (1,) * (x.ndim - independent)
-    keep = jax.random.bernoulli(required_rng(rng, "dropout"), jnp.float32(1 - p), shape)
-    # Marked, so that a `Scan` keeps the mask and not its random bits, which are four times the size.
-    keep = marked(keep)
+    keep = ops.keep_mask(required_rng(rng, "dropout"), p, shape)
     if not alpha:
-        return jnp.where(keep, wide * (1 / (1 - p)), 0).astype(dtype)
+        return ops.dropout(wide, keep, p).astype(dtype)
     floor = -SELU_ALPHA * SELU_SCALE
     scale = ((1 - p) * (1 + p * floor**2)) ** -0.5
     return (scale * (jnp.where(keep, wide, floor) - p * floor)).astype(dtype)

@@ -8,7 +8,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn.functional._arguments import integers
-from funcnn.functional._layout import channels_last, is_image
 
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -49,20 +48,12 @@ def pad(input: ArrayLike, pad: Sequence[int], mode: str = "constant", value: flo
     if mode == "circular":
         x = _crop(x, widths)
         _check_source(x, widths, padded, mode)
-        return _extended(x, grow, mode)
+        return jnp.pad(x, grow, _NUMPY_MODES[mode])
     _check_source(x, widths, padded, mode)
-    y = _crop(_extended(x, grow, mode), widths)
+    y = _crop(jnp.pad(x, grow, _NUMPY_MODES[mode]), widths)
     if not any(y.shape[-padded:]):
         raise ValueError(f"pad={amounts} leaves nothing of shape {x.shape}. Crop less.")
     return y
-
-
-def _extended(x: Array, widths: Widths, mode: str) -> Array:
-    """`x`, padded with copies of its own values."""
-    if not is_image(x):
-        return jnp.pad(x, widths, _NUMPY_MODES[mode])
-    batch, channels, *spatial = widths
-    return channels_last(lambda x: jnp.pad(x, [batch, *spatial, channels], _NUMPY_MODES[mode]), x)
 
 
 def _check_value(value: float | None, dtype: jnp.dtype) -> None:

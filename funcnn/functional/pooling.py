@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn.core.precision import accumulator, floating
-from funcnn.functional._pool import window_argmax, window_max, window_sum
 from funcnn.functional._windows import Size, check_rank, per_axis
+from funcnn.ops import pooling as ops
 from funcnn.ops.windows import Adaptive, Sliding, span
 
 OutputSize = int | Sequence[int | None] | None
@@ -160,7 +160,7 @@ def max_pool(
     if not jnp.issubdtype(x.dtype, jnp.integer):
         x = floating(x)
     windows = _sliding(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    return window_argmax(x, windows) if return_indices else window_max(x, windows)
+    return _maxima(x, windows, return_indices)
 
 
 def avg_pool(
@@ -192,7 +192,7 @@ def adaptive_max_pool(rank: int, input: ArrayLike, output_size: OutputSize, retu
     """Adaptive max pooling over `rank` spatial dimensions."""
     x = floating(input)
     windows = _adaptive(x, rank, output_size)
-    return window_argmax(x, windows) if return_indices else window_max(x, windows)
+    return _maxima(x, windows, return_indices)
 
 
 def adaptive_avg_pool(rank: int, input: ArrayLike, output_size: OutputSize) -> Array:
@@ -202,9 +202,14 @@ def adaptive_avg_pool(rank: int, input: ArrayLike, output_size: OutputSize) -> A
     return _divided_sum(x, windows, [axis.counts() for axis in windows])
 
 
-def _divided_sum(x: Array, windows: Sequence[Sliding | Adaptive], counts: Sequence[np.ndarray]) -> Array:
+def _maxima(x: Array, windows: ops.Windows, return_indices: bool) -> Any:
+    y = ops.window_max(x, windows=windows)
+    return (y, ops.window_argmax(x, windows=windows)) if return_indices else y
+
+
+def _divided_sum(x: Array, windows: ops.Windows, counts: Sequence[np.ndarray]) -> Array:
     """Each window's sum, over the product of its counts along the axes."""
-    total = window_sum(x.astype(accumulator(x.dtype)), tuple(windows))
+    total = ops.window_sum(x.astype(accumulator(x.dtype)), windows=windows)
     divisor = np.asarray(math.prod(np.ix_(*map(np.atleast_1d, counts))), total.dtype)
     if np.unique(divisor).size == 1:
         return (total / divisor.flat[0]).astype(x.dtype)
@@ -243,7 +248,7 @@ def _sliding(
     return tuple(windows)
 
 
-def _adaptive(x: Array, rank: int, output_size: OutputSize) -> tuple[Sliding | Adaptive, ...]:
+def _adaptive(x: Array, rank: int, output_size: OutputSize) -> ops.Windows:
     check_rank(x, rank)
     size = x.shape[-rank:]
     wanted = output_size if isinstance(output_size, Sequence) else [output_size] * rank

@@ -1,7 +1,6 @@
 """Recurrent networks: one step of a cell, and layers of cells over a sequence."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn.core.checks import check_values
-from funcnn.core.precision import accumulator, floating, product_input
-from funcnn.functional import _recurrence as recurrence
+from funcnn.core.precision import accumulator, floating, product_operands
 from funcnn.functional._arguments import required_rng
-from funcnn.functional._cells import GRU_CELL, LSTM_CELL, RNN_CELLS, Cell, State
 from funcnn.functional.dropout import check_probability, dropout
 from funcnn.functional.linear import check_features
+from funcnn.ops import recurrence as ops
+from funcnn.ops.linear import linear
+from funcnn.ops.recurrence import GRU_CELL, LSTM_CELL, RNN_CELLS, Cell, State
 
 Weights = Mapping[str, Array]
 Layers = Sequence[Sequence[Weights]]
@@ -104,12 +104,12 @@ def elman_cell(nonlinearity: str) -> Cell:
 def _step(
     cell: Cell, input: ArrayLike, hx: Any, w_ih: Array, w_hh: Array, b_ih: Array | None, b_hh: Array | None
 ) -> State:
-    x = product_input(input)
+    x, w_ih, w_hh = product_operands(input=input, w_ih=w_ih, w_hh=w_hh)
     if x.ndim not in (1, 2):
         raise ValueError(f"expected an input of shape (N, input_size) or (input_size,), got {x.shape}.")
     check_features(x, w_ih.shape[1])
     state = _first_state(cell, hx, [(*x.shape[:-1], w_hh.shape[1])] * len(cell.states), x.dtype)
-    combined = cell.combine(_affine(x, w_ih, b_ih, x.dtype), _affine(state[0], w_hh, b_hh, x.dtype))
+    combined = cell.combine(_affine(x, w_ih, b_ih), _affine(state[0], w_hh, b_hh))
     return tuple(part.astype(x.dtype) for part in cell.update(combined, state))
 
 
@@ -124,7 +124,8 @@ def _run(
     dropout_p: float = 0.0,
     rng: Array | None = None,
 ) -> tuple[Array, State]:
-    x = product_input(input)
+    passes = [weights for layer in layers for weights in layer]
+    x, _ = product_operands(input=input, weight_ih=passes[0]["weight_ih"])
     batched = x.ndim == 3
     if x.ndim not in (2, 3) or x.shape[batched and batch_first] == 0:
         layout = "(N, T, input_size)" if batch_first else "(T, N, input_size)"
@@ -132,7 +133,6 @@ def _run(
             f"expected an input of shape {layout} or (T, input_size) with T above 0, got {x.shape}."
         )
     check_probability(dropout_p)
-    passes = [weights for layer in layers for weights in layer]
     rows, size = passes[0]["weight_hh"].shape
     check_features(x, passes[0]["weight_ih"].shape[1])
     x = x.swapaxes(0, 1) if batched and batch_first else x
@@ -150,7 +150,7 @@ def _run(
         outputs = []
         for reverse, weights in enumerate(layer):
             state = tuple(part[len(states)] for part in first)
-            output, last = _pass(cell, bool(reverse), x, state, dict(weights), live)
+            output, last = _pass(cell, bool(reverse), x, state, weights, live)
             outputs.append(output)
             states.append(last)
         x = jnp.concatenate(outputs, axis=-1)
@@ -158,32 +158,21 @@ def _run(
     return x.swapaxes(0, 1) if batched and batch_first else x, final
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 def _pass(
-    cell: Cell, reverse: bool, x: Array, state: State, weights: dict[str, Any], live: Array | None
+    cell: Cell, reverse: bool, x: Array, state: State, weights: Weights, live: Array | None
 ) -> tuple[Array, State]:
     """One direction of one layer."""
-    b_ih, b_hh = (jnp.asarray(weights.get(name, 0), state[0].dtype) for name in ("bias_ih", "bias_hh"))
-    w_ih, w_hh = (weights[name].astype(x.dtype) for name in ("weight_ih", "weight_hh"))
-    w_hr = weights["weight_hr"].astype(x.dtype) if "weight_hr" in weights else None
-    state = _varying_like(state, (x, state, weights, live))
-    outputs, last = recurrence.run(
-        cell, reverse, recurrence.Weights(w_ih, b_ih, w_hh, b_hh, w_hr), x, state, live
-    )
+    zeros = np.zeros(len(weights["weight_hh"]))
+    b_ih, b_hh = (jnp.asarray(weights.get(name, zeros), state[0].dtype) for name in ("bias_ih", "bias_hh"))
+    w_ih, w_hh = (jnp.asarray(weights[name], x.dtype) for name in ("weight_ih", "weight_hh"))
+    w_hr = jnp.asarray(weights["weight_hr"], x.dtype) if "weight_hr" in weights else None
+    arrays = ops.Weights(w_ih, b_ih, w_hh, b_hh, w_hr)
+    outputs, last = ops.recur(arrays, x, state, live, cell=cell, reverse=reverse)
     return (outputs if live is None else jnp.where(live, outputs, 0)).astype(x.dtype), last
 
 
-def _varying_like(state: State, inputs: Any) -> State:
-    """Inside `jax.shard_map`, a loop's state must vary from the start over every mesh axis that its inputs do."""
-    arrays = jax.tree.leaves(inputs)
-    if not any(jax.typeof(array).sharding.mesh.manual_axes for array in arrays):
-        return state
-    zero = sum(jnp.zeros_like(array, state[0].dtype, shape=()) for array in arrays)
-    return tuple(part + zero for part in state)
-
-
-def _affine(x: Array, weight: Array, bias: Array | None, dtype: jnp.dtype) -> Array:
-    y = recurrence.project(x, jnp.asarray(weight, dtype))
+def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
+    y = linear(x.astype(weight.dtype), weight, None, dtype=accumulator(weight.dtype))
     return y if bias is None else y + jnp.asarray(bias, y.dtype)
 
 

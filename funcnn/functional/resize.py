@@ -1,18 +1,17 @@
 """Changing the spatial size: interpolation, and trading channels for pixels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from funcnn.functional import _resample
-from funcnn.functional._arguments import integers, widened
-from funcnn.functional._fusion import store_gradient, store_value
-from funcnn.functional._layout import channels_last, is_image
+from funcnn.core.precision import floating
+from funcnn.functional._arguments import integers
 from funcnn.functional.pooling import adaptive_avg_pool
+from funcnn.ops import resize as ops
 
 # The numbers of spatial dimensions that each mode takes.
 _RANKS = {
@@ -59,35 +58,12 @@ def interpolate(
         return adaptive_avg_pool(rank, x, sizes)
     if min(*x.shape[1:], *sizes) < 1:
         raise ValueError(f"only the batch may be empty, but got shape {x.shape} to resize to {sizes}.")
-    nearest = mode.startswith("nearest")
-    grids = [
-        _resample.Grid(old, new, None if recompute_scale_factor else factor, bool(align_corners))
+    grids = tuple(
+        ops.Grid(old, new, None if recompute_scale_factor else factor, bool(align_corners))
         for old, new, factor in zip(x.shape[2:], sizes, factors, strict=True)
-    ]
-
-    def resized(x: Array, first: int) -> Array:
-        y = x if nearest else widened(x)[0]
-        # From the last dimension back, so that the costliest one to index is read while the array is small.
-        for axis, grid in reversed(list(enumerate(grids, first))):
-            if nearest:
-                y = _resample.nearest(y, axis, grid, exact=mode == "nearest-exact")
-            else:
-                y = _resample.filtered(y, axis, grid, mode, antialias)
-        return y.astype(x.dtype)
-
-    return _as_image(lambda x: resized(x, 1), x) if is_image(x) else resized(x, 2)
-
-
-def _as_image(function: Callable[[Array], Array], x: Array) -> Array:
-    """`function` of `x` with its channels last, as kernels of its own.
-
-    Fused with a norm or an activation, the search for each value's source keeps their kernels from vectorising.
-    """
-
-    def stored(x: Array) -> Array:
-        return store_gradient(store_value(x))
-
-    return channels_last(lambda x: stored(function(stored(x))), x)
+    )
+    x = x if mode.startswith("nearest") else floating(x)
+    return ops.resize(x, grids=grids, mode=mode, antialias=bool(antialias))
 
 
 def check_resize(
@@ -145,18 +121,9 @@ def _image(x: ArrayLike, factor: int) -> Array:
 def pixel_shuffle(input: ArrayLike, upscale_factor: int) -> Array:
     """Rearranges `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`, where `r` is `upscale_factor`."""
     x, r = _image(input, upscale_factor), upscale_factor
-    *batch, channels, height, width = x.shape
-    if channels % r**2:
+    if x.shape[-3] % r**2:
         raise ValueError(f"expected a multiple of {r**2} channels in dimension -3, got shape {x.shape}.")
-
-    def shuffled(x: Array) -> Array:
-        blocks = x.reshape(*x.shape[:3], channels // r**2, r, r).transpose(0, 1, 4, 2, 5, 3)
-        return blocks.reshape(*batch, height * r, width * r, channels // r**2)
-
-    if x.ndim == 4 and is_image(x):
-        return _as_image(shuffled, x)
-    blocks = x.reshape(*batch, channels // r**2, r, r, height, width)
-    return jnp.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(*batch, channels // r**2, height * r, width * r)
+    return ops.pixel_shuffle(x, factor=r)
 
 
 def pixel_unshuffle(input: ArrayLike, downscale_factor: int) -> Array:

@@ -1,4 +1,4 @@
-"""Blocked and fused attention against the plain formula, and what they cost."""
+"""Blocked attention against the plain formula, and what they cost."""
 
 from functools import partial
 
@@ -10,8 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcnn.functional as F
-from funcnn.functional import _attention_blocks as blocks
-from funcnn.functional import _attention_cudnn as cudnn
 from tests.data import normal
 from tests.forms import TRANSFORMS, abstract, assert_same, collectives, gradient, scratch_bytes
 
@@ -31,7 +29,7 @@ def inputs(length, keys, size=2, dtype=np.float32):
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_long_inputs_keep_every_transform(transform):
-    length = blocks.LONGEST_KEPT + blocks.BLOCK
+    length = 768
     assert_same(
         transform, F.scaled_dot_product_attention, partial(plain, is_causal=False), *inputs(length, length)
     )
@@ -96,64 +94,9 @@ def test_sharded_batches_and_heads_stay_on_their_devices(length):
     assert collectives(gradient(partial(causal, enable_gqa=True)), q, kv, kv) == set()
 
 
-@pytest.fixture
-def fused(monkeypatch):
-    """The fused form around a stand-in kernel that, like cuDNN's, has only a backward pass."""
-    stand_in = jax.custom_vjp(lambda *arrays: plain(*arrays))
-    stand_in.defvjp(lambda *arrays: jax.vjp(plain, *arrays), lambda pullback, g: pullback(g))
-    monkeypatch.setattr(cudnn, "_kernel", lambda _, *arrays: stand_in(*arrays))
-    return partial(cudnn.attend, None, causal)
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_the_fused_form_keeps_every_transform(fused, transform):
-    assert_same(transform, fused, plain, *inputs(3, 3))
-
-
-def test_the_fused_form_differentiates_one_input_under_checkpoint_and_scan(fused):
-    q, k, v = inputs(3, 3)
-
-    def deep(attend, k):
-        return jax.lax.scan(jax.checkpoint(lambda k, _: (attend(q, k, v), None)), k, length=2)[0]
-
-    assert_same("grad", partial(deep, fused), partial(deep, plain), k)
-
-
-@pytest.fixture
-def pretended_cudnn(monkeypatch):
-    """Lets JAX trace cuDNN's attention on a machine without it, which is enough to lower it."""
-    module = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
-    monkeypatch.setattr(module, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "available", lambda: True)
-
-
-@pytest.mark.parametrize(
-    ("platform", "dtype", "size", "applies"),
-    [
-        ("cuda", "bfloat16", 64, True),
-        ("cuda", "float32", 64, False),
-        ("cuda", "float16", 60, False),
-        ("cpu", "bfloat16", 64, False),
-    ],
-)
-def test_lowers_to_cudnn_where_it_applies(pretended_cudnn, platform, dtype, size, applies):
-    q, kv = (abstract(2, heads, 64, size, dtype=dtype) for heads in (4, 2))
-    step = jax.jit(gradient(partial(causal, enable_gqa=True)))
-    text = step.trace(q, kv, kv).lower(lowering_platforms=(platform,)).as_text()
-    assert ("__cudnn$fmhaSoftmaxBackward" in text) == applies
-    assert ("dot_general" in text) != applies
-
-
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_without_cudnn_accelerators_get_six_bare_products(platform):
-    traced = jax.jit(gradient(causal)).trace(*[abstract(2, 4, 64, 16)] * 3)
+    traced = jax.jit(gradient(causal)).trace(*[abstract(2, 4, 512, 16)] * 3)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert text.count("stablehlo.dot_general") == 6
     assert "barrier" not in text and "while" not in text
-
-
-@pytest.mark.gpu
-def test_cudnn_runs_and_agrees_with_the_plain_form():
-    arrays = inputs(256, 256, 64, jnp.bfloat16)
-    assert "__cudnn$fmha" in jax.jit(gradient(causal)).lower(*arrays).compile().as_text()
-    assert_same("grad", causal, plain, *arrays, tol=0.05)

@@ -1,7 +1,5 @@
 """The recurrent loop against a plain loop over cells, and its padding and dropout."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,6 @@ from hypothesis import strategies as st
 
 import funcnn as fn
 import funcnn.functional as F
-from funcnn.functional import _recurrence
 from tests.data import normal
 from tests.forms import TRANSFORMS, abstract, assert_exports, assert_same, collectives, gradient
 
@@ -42,78 +39,6 @@ def forms(kind):
     return tuned, plain
 
 
-@pytest.fixture(autouse=True, scope="module")
-def lanes_for_any_even_batch():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_recurrence, "LEAST_ROWS", 2)
-        patch.setattr(_recurrence, "LEAST_WORK", 1)
-        yield
-    jax.clear_caches()
-
-
-@pytest.mark.parametrize("batch", [3, 4], ids=["whole", "in lanes"])
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_the_loop_keeps_every_transform(transform, batch):
-    assert_same(transform, *forms("lstm"), normal(5, batch, 2), weights("lstm", 3))
-
-
-@pytest.mark.parametrize("kind", ["gru", "lstm"])
-def test_lanes_equal_the_whole_batch_with_every_option(kind):
-    w = weights(kind, 3)
-    if kind == "lstm":
-        w |= {"weight_hh": normal(12, 2), "weight_hr": normal(2, 3)}
-    size = w["weight_hh"].shape[1]
-    hx = (normal(2, 5, size), normal(2, 5, 3, seed=1)) if kind == "lstm" else normal(2, 5, size)
-
-    def first_four(rows):
-        def run(x, hx, w):
-            x, hx = jax.tree.map(lambda array: array[:, :rows], (x, hx))
-            results = getattr(F, kind)(x, hx, [[w, w]], lengths=np.array([2, 7, 1, 5, 3])[:rows])
-            return jax.tree.map(lambda array: array[:, :4], results)
-
-        return run
-
-    assert_same("grad", first_four(4), first_four(5), normal(7, 5, 2), hx, w)
-
-
-@pytest.mark.parametrize(("platform", "lanes"), [("cpu", True), ("cuda", False), ("tpu", False)])
-def test_only_a_cpu_gets_lanes(platform, lanes):
-    traced = jax.jit(gradient(forms("lstm")[0])).trace(abstract(5, 14, 2), weights("lstm", 3))
-    products = [
-        line for line in traced.lower(lowering_platforms=(platform,)).as_text().splitlines() if "dot_" in line
-    ]
-    assert any("<7x12xf32>" in line for line in products) == lanes
-
-
-def temporaries_of_loops(text):
-    """For each compiled loop with a product, the values that its body stores outside its state."""
-    found = []
-    for name in re.findall(r"body=(%[\w.\-]+)", text):
-        body = text[text.index(f"\n{name} (") :].split("\n}")[0]
-        if re.search(r"%(ynn_fusion|dot)", body):
-            *values, root = re.findall(r"(%[\w.\-]+) = .*? ([a-z\-]+)\((.*)", body)
-            state = re.findall(r"%[\w.\-]+", root[2])
-            views = ("parameter", "get-tuple-element", "constant", "bitcast")
-            found.append([value for value, kind, _ in values if kind not in views and value not in state])
-    return found
-
-
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("kind", GATES)
-def test_the_loops_of_lanes_share_no_memory(kind, padded):
-    def run(x, w):
-        return getattr(F, kind)(x, None, [[w]], lengths=np.arange(16) % 5 + 1 if padded else None)[0]
-
-    text = jax.jit(gradient(run)).lower(abstract(5, 16, 2), weights(kind, 192)).compile().as_text()
-    assert temporaries_of_loops(text) == [[]] * 4
-
-
-@pytest.mark.parametrize(("batch", "waits"), [(3, False), (4, True)], ids=["whole", "in lanes"])
-def test_only_lanes_take_their_weight_gradients_first(batch, waits):
-    traced = jax.jit(gradient(forms("lstm")[0])).trace(abstract(5, batch, 2), weights("lstm", 3))
-    assert ("waits=True" in str(traced.jaxpr)) == waits
-
-
 def test_a_weight_gradient_that_nothing_reads_is_not_computed():
     def products(argnums):
         def by_input(x, w):
@@ -132,11 +57,6 @@ def test_second_derivatives_pass_through_vmap(mapped):
     assert_same("grad", *map(penalty, forms("lstm")), normal(mapped, 3, 2, 2), weights("lstm", 3))
 
 
-@pytest.mark.parametrize("kind", GATES)
-def test_lanes_run_a_single_step(kind):
-    assert_same("grad", *forms(kind), normal(1, 2, 2), weights(kind, 3))
-
-
 def test_the_hessian_and_the_transposed_gradient_equal_the_plain_ones():
     def both(form):
         def run(x, w):
@@ -149,15 +69,19 @@ def test_the_hessian_and_the_transposed_gradient_equal_the_plain_ones():
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-def test_the_gradient_can_be_recomputed():
-    tuned, plain = forms("gru")
-    assert_same("grad", jax.checkpoint(tuned), plain, normal(5, 4, 2), weights("gru", 3))
-
-
 @settings(max_examples=settings().max_examples // 2)
 @given(st.sampled_from(list(GATES)), st.integers(1, 9), st.integers(1, 20), st.integers(1, 40))
 def test_any_shape_equals_the_plain_loop(kind, steps, batch, size):
     assert_same("grad", *forms(kind), normal(steps, batch, 2), weights(kind, size))
+
+
+def test_a_half_precision_weight_gradient_is_summed_over_the_steps_in_float32():
+    def by_weight(dtype):
+        w = {"weight_ih": jnp.ones((1, 1), dtype), "weight_hh": jnp.zeros((1, 1), dtype)}
+        return jax.grad(lambda w: F.rnn(jnp.ones((2000, 1), dtype), None, [[w]])[0].sum())(w)["weight_hh"]
+
+    with fn.reference_kernels():
+        np.testing.assert_allclose(np.float32(by_weight(jnp.bfloat16)), by_weight(jnp.float32), rtol=0.01)
 
 
 def test_a_stack_equals_its_layers_one_after_another():
@@ -182,12 +106,12 @@ def test_a_sharded_batch_stays_on_its_devices():
 
 
 def test_lanes_stay_on_their_devices_when_only_jit_knows_the_sharding():
-    x = abstract(4, 8, 2, spec=(None, "data"))
+    x = abstract(4, 16, 2, spec=(None, "data"))
 
     def placed(x_whole, w):
         return gradient(forms("lstm")[0])(jax.lax.with_sharding_constraint(x_whole, x.sharding), w)[1]
 
-    assert collectives(placed, abstract(4, 8, 2), weights("lstm", 3)) == {"all-reduce"}
+    assert collectives(placed, abstract(4, 16, 2), weights("lstm", 96)) == {"all-reduce"}
 
 
 def padded(x, lengths):

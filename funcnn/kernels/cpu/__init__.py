@@ -1,7 +1,4 @@
 """Forms for XLA:CPU."""
 
-from funcnn.kernels.cpu import (
-    linear,  # noqa: F401
-    norm,  # noqa: F401
-)
+from funcnn.kernels.cpu import attention, linear, loss, norm, pooling, recurrence, resize  # noqa: F401
 from funcnn.kernels.cpu.convolution import choice  # noqa: F401

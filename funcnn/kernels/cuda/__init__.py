@@ -1,1 +1,3 @@
 """Forms for NVIDIA GPUs."""
+
+from funcnn.kernels.cuda import attention  # noqa: F401

@@ -1,6 +1,6 @@
-"""Resampling along one axis. Positions and weights are worked out in NumPy while tracing."""
+"""Resampling, one axis at a time. Positions and weights are worked out in NumPy while tracing."""
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from funcnn.core.precision import accumulator
+from funcnn.ops.dispatch import kernel
+from funcnn.ops.windows import along
+
 Taps = tuple[np.ndarray, np.ndarray]
 """For each output position, the input positions that it reads and their weights: both `(new, taps)`."""
-
-# Up to this many taps are added one by one, which fuses; more would only make the program long.
-_UNROLLED_TAPS = 4
 
 
 class Grid(NamedTuple):
@@ -40,7 +41,35 @@ class Grid(NamedTuple):
         return self.centres(dtype) - 0.5
 
 
-def nearest(x: Array, axis: int, grid: Grid, exact: bool) -> Array:
+@kernel
+def resize(x: Array, *, grids: tuple[Grid, ...], mode: str, antialias: bool) -> Array:
+    """`(N, C, *spatial)` resampled onto a grid for each spatial dimension."""
+    return by_axis(x, 2, weighted_sum, grids, mode, antialias)
+
+
+def by_axis(
+    x: Array, first: int, weigh: Callable[..., Array], grids: tuple[Grid, ...], mode: str, antialias: bool
+) -> Array:
+    """`resize` of the axes from `first` on. `weigh` is `weighted_sum`."""
+    nearest = mode.startswith("nearest")
+    y = x if nearest else x.astype(accumulator(x.dtype))
+    # From the last dimension back, so that the costliest one to index is read while the array is small.
+    for axis, grid in reversed(list(enumerate(grids, first))):
+        if nearest:
+            y = _nearest(y, axis, grid, exact=mode == "nearest-exact")
+        # At an unchanged size, PyTorch disregards the scale factor in all modes but one.
+        elif grid.new != grid.old or (mode == "bicubic" and not antialias):
+            indices, weights = (_antialiasing_taps if antialias else _interpolating_taps)(grid, mode, y.dtype)
+            y = weigh(y, axis, np.clip(indices, 0, grid.old - 1), weights.astype(y.dtype))
+    return y.astype(x.dtype)
+
+
+def weighted_sum(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) -> Array:
+    """Makes each output pixel a weighted sum of the input pixels around it."""
+    return (jnp.take(x, indices, axis, mode="clip") * along(weights, axis, x.ndim + 1)).sum(axis + 1)
+
+
+def _nearest(x: Array, axis: int, grid: Grid, exact: bool) -> Array:
     """Copies the input pixel under each output pixel's centre if `exact`, and else under its left edge."""
     if exact:
         sources = grid.centres(np.float32)
@@ -76,9 +105,9 @@ def _lanczos(distance: np.ndarray) -> np.ndarray:
 _FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2), "lanczos": (_lanczos, 3)}
 
 
-def _interpolating_taps(grid: Grid, cubic: bool, dtype: DTypeLike) -> Taps:
+def _interpolating_taps(grid: Grid, mode: str, dtype: DTypeLike) -> Taps:
     """Taps past the border read the border pixel."""
-    positions = grid.positions(dtype)[:, None]
+    positions, cubic = grid.positions(dtype)[:, None], mode == "bicubic"
     if not cubic:
         positions = np.maximum(positions, 0)
     indices = np.floor(positions).astype(int) + (np.arange(-1, 3) if cubic else np.arange(2))
@@ -88,38 +117,21 @@ def _interpolating_taps(grid: Grid, cubic: bool, dtype: DTypeLike) -> Taps:
 
 def _antialiasing_taps(grid: Grid, mode: str, dtype: DTypeLike) -> Taps:
     """Taps past the border are left out, and the others scaled to sum to 1."""
-    kernel, radius = _FILTERS[mode]
+    shape, radius = _FILTERS[mode]
     stretch = max(float(grid.step(dtype)), 1.0)
     centres = grid.centres(dtype)[:, None].astype(float)
     indices = np.floor(centres - radius * stretch + 0.5).astype(int) + np.arange(
         int(2 * radius * stretch) + 1
     )
-    weights = kernel(np.abs(indices + 0.5 - centres) / stretch) * ((indices >= 0) & (indices < grid.old))
+    weights = shape(np.abs(indices + 0.5 - centres) / stretch) * ((indices >= 0) & (indices < grid.old))
     total = weights.sum(1, keepdims=True)
     return indices, weights / np.where(total == 0, 1, total)
 
 
-def filtered(x: Array, axis: int, grid: Grid, mode: str, antialias: bool) -> Array:
-    """Makes each output pixel a weighted sum of the input pixels around it."""
-    if grid.new == grid.old and (antialias or mode != "bicubic"):
-        # PyTorch disregards the scale factor here too.
-        return x
-    if antialias:
-        indices, weights = _antialiasing_taps(grid, mode, x.dtype)
-    else:
-        indices, weights = _interpolating_taps(grid, mode == "bicubic", x.dtype)
-    return _gathered_sum(x, axis, (np.clip(indices, 0, grid.old - 1), weights.astype(x.dtype)))
-
-
-def _gathered_sum(x: Array, axis: int, taps: Taps) -> Array:
-    indices, weights = taps
-    # XLA:CPU gathers whole rows of the first axis at the speed of a copy, but single values slowly.
-    rows = jnp.moveaxis(x, axis, 0)
-    weights = weights.reshape(*weights.shape, *[1] * (x.ndim - 1))
-    count = indices.shape[1]
-    if count <= _UNROLLED_TAPS:
-        terms = (jnp.take(rows, indices[:, tap], 0, mode="clip") * weights[:, tap] for tap in range(count))
-        total = functools.reduce(jnp.add, terms)
-    else:
-        total = (jnp.take(rows, indices, 0, mode="clip") * weights).sum(1)
-    return jnp.moveaxis(total, 0, axis)
+@kernel
+def pixel_shuffle(x: Array, *, factor: int) -> Array:
+    """From `(..., C * r * r, H, W)` to `(..., C, H * r, W * r)`, where `r` is the factor."""
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(*batch, channels // factor**2, factor, factor, height, width)
+    blocks = jnp.moveaxis(blocks, (-4, -3), (-3, -1))
+    return blocks.reshape(*batch, channels // factor**2, height * factor, width * factor)

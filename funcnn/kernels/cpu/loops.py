@@ -6,7 +6,8 @@ step did not name, the loops take turns, and the results are the same.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -14,48 +15,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funcnn.functional._fusion import computed_once
-from funcnn.functional._order import seeming_to_read
-from funcnn.functional._tree_primitive import with_cpu_form
+from funcnn.kernels.cpu.fusion import computed_once
 
-Step = Callable[[Any, Any, Any, Any], tuple[Any, Any, Any, Any]]
-"""From `(shared, carry, slot, item)` to `(carry, slot, output, scratch)`. It must close over no array.
+Step = Callable[[Any, Any, Any], tuple[Any, Any, Any, Any]]
+"""From `(carry, slot, item)` to `(carry, slot, output, scratch)`.
 
 `scratch` holds the step's other values that have a kernel of their own: first what its main product reads, then
 products, the parts of a concatenation, and costly results with several readers.
 """
 
 
-def scan_over(
-    step: Step, shared: Any, carry: Any, slots: Any, items: Any, *, reverse: bool, concurrent: bool
-) -> tuple[Any, Any, Any]:
+def scan_over(step: Step, carry: Any, slots: Any, items: Any, reverse: bool, concurrent: bool) -> Any:
     """`lax.scan` over `(slots, items)`, which returns the last carry, the new slots and the outputs.
 
-    On a CPU a new slot takes the place of the old one, which is still in the cache. A `concurrent` scan pays a few
-    small kernels a step to run beside another.
+    A new slot takes the place of the old one, which is still in the cache. A `concurrent` scan pays a few small
+    kernels a step to run beside another.
     """
-    # Transforms see the plain scan. Transposed, reading a slot would add a sequence of zeros at every step.
-    forms = _plain, _concurrent if concurrent else _in_place
-    plain, on_cpu = (partial(form, step, reverse) for form in forms)
-    return with_cpu_form(plain, on_cpu, shared, carry, slots, items)
-
-
-def _plain(step: Step, reverse: bool, shared: Any, carry: Any, slots: Any, items: Any) -> Any:
-    def body(carry: Any, both: tuple[Any, Any]) -> tuple[Any, Any]:
-        carry, *results, _ = step(shared, carry, *both)
-        return carry, results
-
-    carry, (slots, outputs) = lax.scan(body, carry, (slots, items), reverse=reverse)
-    return carry, slots, outputs
-
-
-def _in_place(step: Step, reverse: bool, shared: Any, carry: Any, slots: Any, items: Any) -> Any:
-    loop = _Loop(step, reverse, shared, carry, slots, items)
-    return lax.fori_loop(0, loop.steps, lambda count, state: loop.turn(count, state)[0], loop.first)
-
-
-def _concurrent(step: Step, reverse: bool, shared: Any, carry: Any, slots: Any, items: Any) -> Any:
-    loop = _Loop(step, reverse, shared, carry, slots, items)
+    loop = _Loop(step, reverse, carry, slots, items)
+    if not concurrent:
+        return lax.fori_loop(0, loop.steps, lambda count, state: loop.turn(count, state)[0], loop.first)
 
     def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, count, (carry, *sequences), scratch = state
@@ -77,8 +55,8 @@ def _concurrent(step: Step, reverse: bool, shared: Any, carry: Any, slots: Any, 
 class _Loop:
     """One turn of a scan, on the state `(carry, slots, outputs)`."""
 
-    def __init__(self, step: Step, reverse: bool, shared: Any, carry: Any, slots: Any, items: Any) -> None:
-        self._step = partial(jax.jit(partial(_distinct, step)), shared)
+    def __init__(self, step: Step, reverse: bool, carry: Any, slots: Any, items: Any) -> None:
+        self._step = jax.jit(partial(_distinct, step))
         self._reverse, self._items = reverse, items
         self.steps = jax.tree.leaves(slots)[0].shape[0]
         *_, output, self.scratch = jax.eval_shape(lambda: self._step(carry, *_read((slots, items), 0)))
@@ -91,9 +69,9 @@ class _Loop:
         return (carry, *jax.tree.map(write, (slots, outputs), (slot, output))), scratch
 
 
-def _distinct(step: Step, shared: Any, old: Any, slot: Any, item: Any) -> Any:
+def _distinct(step: Step, old: Any, slot: Any, item: Any) -> Any:
     """`step`, with the old carry among its scratch, and no array there twice or also in the new carry."""
-    new, slot, output, scratch = step(shared, old, slot, item)
+    new, slot, output, scratch = step(old, slot, item)
     carried = set(map(id, jax.tree.leaves(new)))
     others = {id(x): x for x in jax.tree.leaves((scratch, old)) if id(x) not in carried}
     return new, slot, output, list(others.values())
@@ -107,4 +85,9 @@ def _read(sequences: Any, time: Array | int) -> Any:
 
 def _after(arrays: list[Array], count: Array) -> Array:
     """`count`, from a kernel that seems to read `arrays`. XLA drops the parts of a loop's state that nothing reads."""
-    return lax.div(count, seeming_to_read(arrays, np.int32(1)))
+    corners = [lax.slice(x, [0] * x.ndim, [1] * x.ndim).astype(np.int32) for x in arrays if x.size]
+    # XLA would move each corner's reshape out of the sum in turn, and simplify the whole program again after each.
+    sums = (reduce(lax.add, same).reshape(()) for _, same in groupby(sorted(corners, key=np.ndim), np.ndim))
+    return lax.div(
+        count, lax.select(lax.optimization_barrier(np.False_), sum(sums, np.int32(0)), np.int32(1))
+    )

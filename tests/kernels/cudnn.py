@@ -1,0 +1,59 @@
+"""Stand-ins for cuDNN. Everything above its two kernels is JAX's own code: the checks, the rules, the partitioner."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import jax.numpy as jnp
+import pytest
+from jax.interpreters import mlir
+from jax.nn import logsumexp
+
+from funcnn.kernels.cuda import attention as cudnn
+from funcnn.ops.attention import attention
+
+
+@contextmanager
+def pretended_cudnn():
+    """Lets JAX trace cuDNN's attention on a machine without it, which is enough to lower it."""
+    module = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    with (
+        mock.patch.object(module, "check_cudnn_version", lambda: 91000),
+        mock.patch.object(cudnn, "available", lambda: True),
+    ):
+        yield module
+
+
+@contextmanager
+def simulated_cudnn():
+    """Runs the CUDA forms of attention on the CPU."""
+    forms = [replace(form, platform="cpu") for form in attention.forms]
+    with pretended_cudnn() as module, mock.patch.object(attention, "forms", forms):
+        mlir.register_lowering(module._dot_product_attention_fwd_p, mlir.lower_fun(_forward), "cpu")
+        mlir.register_lowering(module._dot_product_attention_bwd_p, mlir.lower_fun(_backward), "cpu")
+        yield
+
+
+def _scores(q, k, v, scale, mask_type):
+    k, v = (jnp.repeat(x.astype("float32"), q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = jnp.einsum("nlhe,nshe->nhls", q, k) * scale
+    return jnp.where(jnp.tri(*scores.shape[2:]) + (mask_type.name != "CAUSAL"), scores, -jnp.inf), k, v
+
+
+def _forward(q, k, v, *_, scale, mask_type, is_training, **__):
+    scores, _, v = _scores(q, k, v, scale, mask_type)
+    totals = logsumexp(scores, -1)
+    y = jnp.einsum("nhls,nshe->nlhe", jnp.exp(scores - totals[..., None]), v).astype(q.dtype)
+    return (y, totals) if is_training else (y,)
+
+
+def _backward(q, k, v, *others, scale, mask_type, **_):
+    (totals, y, g), (scores, keys, values) = others[-3:], _scores(q, k, v, scale, mask_type)
+    weights = jnp.exp(scores - totals[..., None])
+    means = jnp.einsum("nlhe,nlhe->nhl", g.astype("float32"), y)[..., None]
+    g_scores = scale * weights * (jnp.einsum("nlhe,nshe->nhls", g, values) - means)
+    g_k, g_v = (
+        jnp.einsum("nhls,nlhe->nshe", *pair).reshape(*k.shape[:3], -1, k.shape[3]).sum(3)
+        for pair in ((g_scores, q), (weights, g))
+    )
+    return [x.astype(q.dtype) for x in (jnp.einsum("nhls,nshe->nlhe", g_scores, keys), g_k, g_v)]
