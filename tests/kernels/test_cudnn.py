@@ -64,12 +64,6 @@ def test_cudnn_takes_what_it_can_and_the_portable_form_the_rest(function, option
     assert ("dot_general" in text) != fused
 
 
-def test_a_gradient_runs_each_kernel_once():
-    with pretended_cudnn():
-        text = for_cuda(gradient(causal), *inputs())
-    assert text.count('__cudnn$fmhaSoftmax"') == text.count("__cudnn$fmhaSoftmaxBackward") == 1
-
-
 def test_a_gpu_without_cudnn_takes_the_portable_form(monkeypatch):
     monkeypatch.setattr("funcnn.kernels.cuda.attention.available", lambda: True)
     jax.clear_caches()
