@@ -65,3 +65,27 @@ def test_a_half_precision_batch_gives_a_float32_models_own_result(name, dtype):
         run(params, x),
         run(params, x.astype("float32")),
     )
+
+
+class First(fn.Module):
+    def __init__(self, layer, copies=1, **options):
+        self.layer, self.copies, self.options = layer, copies, tuple(options.items())
+
+    def forward(self, x):
+        return jax.tree.leaves(self.layer(*[x] * self.copies, **dict(self.options)))[0]
+
+
+SEQUENCES = {
+    "lstm": (First(fn.LSTM(4, 4, proj_size=2)), (3, 2, 4)),
+    "cell": (First(fn.GRUCell(4, 4)), (2, 4)),
+    "attention": (First(fn.MultiheadAttention(4, 2), 3, need_weights=False), (3, 2, 4)),
+    "attention with weights": (First(fn.MultiheadAttention(4, 2), 3), (3, 2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_every_product_of_a_sequence_layer_follows_the_same_rules(name):
+    model, shape = SEQUENCES[name]
+    assert set(precisions(model, shape)) == {True}
+    assert set(precisions(fn.autocast(model, jnp.bfloat16), shape)) == {False}
+    assert jax.eval_shape(model.apply, model.init(KEY), jnp.ones(shape, jnp.float16)).dtype == jnp.float32
