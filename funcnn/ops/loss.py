@@ -23,8 +23,9 @@ def cross_entropies(
     """`-sum(weights * p * log_softmax(x))`, where `p` is the smoothed target: probabilities, or a one at each id."""
     axis = min(1, x.ndim - 1)
     classes = x.shape[axis]
-    ids = None if target.ndim == x.ndim else target.clip(0, classes - 1)
+    ids = None if target.ndim == x.ndim else target
     peak, log_total, picked = softmax_terms(x, ids, axis=axis)
+    peak = lax.stop_gradient(peak)
     surprises = log_total - (x - peak)
     if weights is not None:
         surprises = surprises * weights.reshape(-1, *[1] * (x.ndim - axis - 1))
@@ -42,20 +43,24 @@ def cross_entropies(
 
 @kernel
 def softmax_terms(x: Array, ids: Array | None, *, axis: int) -> tuple[Array, Array, Array | None]:
-    """The largest logit, which gets no gradient, `log(sum(exp(x - largest)))`, and the logit that each id names."""
+    """The largest logit, `log(sum(exp(x - largest)))`, and the logit that each id names."""
     peak = lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
     log_total = jnp.log(jnp.exp(x - peak).sum(axis, keepdims=True))
     return peak, log_total, None if ids is None else pick(x, ids, axis)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
 def pick(x: Array, ids: Array, axis: int) -> Array:
-    """The element along `axis` that each id names. Unlike a gather, this can leave the classes on their devices."""
-    return jnp.where(is_class(ids, x.shape, axis), x, 0).sum(axis, keepdims=True)
+    """The element along `axis` that each id names."""
+    return jnp.take_along_axis(x, jnp.expand_dims(ids, axis), axis, mode="clip")
 
 
-def is_class(ids: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """A mask of this shape, which is True at each id."""
-    return lax.broadcasted_iota(ids.dtype, shape, axis) == jnp.expand_dims(ids, axis)
+@pick.defjvp
+def _pick_jvp(axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # A gather's own gradient is a scatter into zeros, which is one more array of the logits' size.
+    x, ids = primals
+    chosen = lax.broadcasted_iota(ids.dtype, x.shape, axis) == jnp.expand_dims(ids, axis)
+    return pick(x, ids, axis), jnp.where(chosen, tangents[0], 0).sum(axis, keepdims=True)
 
 
 def shares(ids: Array, weights: Array | None, classes: int, ignore_index: int, dtype: jnp.dtype) -> Array:
