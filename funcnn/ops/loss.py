@@ -60,7 +60,7 @@ def _pick_jvp(axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Ar
     # A gather's own gradient is a scatter into zeros, which is one more array of the logits' size.
     x, ids = primals
     chosen = lax.broadcasted_iota(ids.dtype, x.shape, axis) == jnp.expand_dims(ids, axis)
-    return pick(x, ids, axis), jnp.where(chosen, tangents[0], 0).sum(axis, keepdims=True)
+    return pick(x, ids, axis), lax.select(chosen, tangents[0], jnp.zeros_like(x)).sum(axis, keepdims=True)
 
 
 def shares(ids: Array, weights: Array | None, classes: int, ignore_index: int, dtype: jnp.dtype) -> Array:
