@@ -6,7 +6,6 @@ Stop it at any time: the same command goes on from the last checkpoint.
 """
 
 import argparse
-import codecs
 import hashlib
 import json
 import re
@@ -26,14 +25,6 @@ from tokenizers import Tokenizer
 import funcnn as fn
 
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 16
-# UTF-32's mark starts with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 # A run can be resumed with more steps or on another mesh, but not with any of these changed.
 FIXED = ("model", "batch", "length", "lr", "lora", "fp8", "bfloat16", "no_dropout", "seed")
 
@@ -57,7 +48,7 @@ def parse(argv):
     add = parser.add_argument
     add("model", nargs="?", default="distilbert/distilgpt2", help="a Hub id or a folder (%(default)s)")
     add("text", nargs="?", type=Path, help="a text file (the Python language reference)")
-    add("--encoding", help="the text's encoding (its byte order mark, else UTF-8, else Windows-1252)")
+    add("--encoding", default="utf-8", help="the text's encoding (%(default)s)")
     add("--steps", type=positive, default=30, help="optimizer steps in all (%(default)s)")
     add("--batch", type=positive, default=4, help="sequences a step (%(default)s)")
     add("--length", type=positive, default=128, help="tokens a sequence (%(default)s)")
@@ -86,6 +77,8 @@ def parse(argv):
         args.lr = 1e-3 if args.lora else 1e-4
     if args.batch % args.mesh[0]:
         parser.error(f"--batch {args.batch} does not divide over the mesh's {args.mesh[0]} data devices")
+    if args.out and re.match(r"\w\w+:/", args.out.as_posix()):
+        parser.error("--out needs a local or mounted folder, not a URL")
     if args.text is None and Path(args.model).is_file():
         parser.error(
             f"{args.model} is a file. Name the model first: finetune.py distilbert/distilgpt2 TEXT_FILE"
@@ -93,20 +86,15 @@ def parse(argv):
     return args
 
 
-def read_text(path, encoding=None):
+def read_text(path, encoding="utf-8"):
     """The text of a file, with plain line ends and composed accents whichever system saved it."""
-    data = path.expanduser().read_bytes()
-    encoding = encoding or next((name for mark, name in MARKS.items() if data.startswith(mark)), None)
     try:
-        text = data.decode(encoding or "utf-8")
-    except (UnicodeDecodeError, LookupError) as error:
-        if encoding:
-            sys.exit(f"{path} cannot be read as {encoding}: {error}. Name its encoding with --encoding.")
-        print(f"{path} is not UTF-8, so it is read as Windows-1252. For another encoding, pass --encoding.")
-        return read_text(path, "cp1252")
+        text = path.expanduser().read_text(encoding)
+    except (UnicodeError, LookupError) as error:
+        sys.exit(f"{path} cannot be read as {encoding}: {error}. Save it as UTF-8, or name its --encoding.")
     if "\0" in text:
         sys.exit(f"{path} is not plain text. Save it as UTF-8, or name its encoding with --encoding.")
-    text = unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
     if not text.strip():
         sys.exit(f"{path} is empty. Give a file with some text to learn from.")
     return text
@@ -237,6 +225,41 @@ def load(args):
     return plan, model, params, load_tokenizer(model)
 
 
+def digest(model, params):
+    """Changes with the model's configuration, tokenizer and weights, but not with the mesh."""
+    found = hashlib.sha256(json.dumps(dict(model.config), sort_keys=True).encode())
+    found.update(model.config.files["tokenizer.json"])
+    for array in fn.checkpoint.state_dict(model, params).values():
+        found.update(np.ascontiguousarray(array))
+    return found.hexdigest()
+
+
+def check_exports(out, base, resuming):
+    """Exits if an export would replace the base model, or anything that this run did not write."""
+    base = Path(base).expanduser()
+    for folder in (out / "model", out / "adapter"):
+        if folder.exists() and base.exists() and folder.samefile(base):
+            sys.exit(f"The export to {folder} would overwrite the base model. Change --out.")
+        if not resuming and (folder.is_file() or any(folder.glob("*"))):
+            sys.exit(f"The export would overwrite {folder}, which is not from this run. Change --out.")
+
+
+def check_same_run(out, saved, settings, held_out_loss):
+    """Exits unless the checkpoint's `extra` shows the same settings, text and base model."""
+    if not isinstance(saved, dict) or "settings" not in saved:
+        sys.exit(f"{out} holds another program's checkpoints. Change --out.")
+    changed = [name for name, value in saved["settings"].items() if settings.get(name) != value]
+    # Where a checkpoint has no digest, the loss before training tells the base model.
+    if (
+        not changed
+        and "base model" not in saved["settings"]
+        and abs(held_out_loss() - saved["before"]) > 1e-3
+    ):
+        changed = ["base model"]
+    if changed:
+        sys.exit(f"{out} holds a run with another {' and '.join(changed)}. Delete it, or change --out.")
+
+
 def finetune(args):
     try:
         text = read_text(args.text, args.encoding) if args.text else "\n".join(topics.values())
@@ -248,9 +271,14 @@ def finetune(args):
     out = args.out or Path(
         "runs", "finetune-" + hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
     )
+    out = out.expanduser()
+    manager = fn.checkpoint.Manager(out / "checkpoints", keep=2)
+    resuming = manager.latest_step() is not None
+    check_exports(out, args.model, resuming)
 
     plan, base, params, tokenizer = load(args)
     rows, held_out = split(tokenizer, text, args.length)
+    settings["base model"] = digest(base, params)
     print(f"{args.model}: {rows.size:,} tokens to train on and {held_out.size:,} held out. Writing to {out}.")
     model, params = prepare(base, params, plan, args)
     evaluate = evaluator(model, held_out, plan, args.batch)
@@ -258,16 +286,15 @@ def finetune(args):
     run = fn.TrainState.create(params, opt, rng=jax.random.key(args.seed), model=model)
     del params
 
-    with fn.checkpoint.Manager(out / "checkpoints", keep=2) as manager:
-        if manager.latest_step() is None:
+    with manager:
+        if not resuming:
             extra = {"settings": settings, "before": evaluate(run.params)}
         else:
-            extra = manager.extra()
-            if changed := [name for name in settings if settings[name] != extra["settings"][name]]:
-                sys.exit(
-                    f"{out} holds a run with another {' and '.join(changed)}. Delete it, or change --out."
-                )
+            check_same_run(out, manager.extra(), settings, lambda: evaluate(run.params))
+            extra = manager.extra() | {"settings": settings}
             run = manager.restore(like=run)
+            if int(run.step) > args.steps:
+                sys.exit(f"{out} holds a run that is past step {args.steps}. Raise --steps, or change --out.")
             print(f"Resuming after step {int(run.step)}.")
         print(f"Held-out loss before: {extra['before']:.4f}")
         step = fn.train_step(model, loss, opt)

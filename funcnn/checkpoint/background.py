@@ -1,6 +1,7 @@
 """The saves that this process is writing behind its training loop."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 # A folder's saves hold its lock in turn, so the last to start is the last to end.
 _last_saves: dict[tuple[int, str], Future[None]] = {}
+_changing = threading.RLock()
 
 
 def _key(folder: Path) -> tuple[int, str]:
@@ -30,8 +32,15 @@ def in_background(function: Callable[[], Any]) -> Future[Any]:
 def start_save(folder: Path, write: Callable[[], None]) -> Future[None]:
     """Starts a save that `finish_saves` waits for, even if its Manager is dropped."""
     key = _key(folder)
-    future = _last_saves[key] = in_background(write)
-    future.add_done_callback(lambda _: _last_saves.get(key) is future and _last_saves.pop(key, None))
+
+    def forget(done: Future[None]) -> None:
+        with _changing:
+            if _last_saves.get(key) is done:
+                del _last_saves[key]
+
+    with _changing:
+        future = _last_saves[key] = in_background(write)
+    future.add_done_callback(forget)
     return future
 
 

@@ -13,7 +13,6 @@ A folder with a plan and no entry is thus between 2 and 3, and the next reader o
 """
 
 import contextlib
-import math
 import os
 import shutil
 import stat
@@ -23,6 +22,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from funcnn.checkpoint.background import finish_saves
 from funcnn.checkpoint.files import (
     CheckpointError,
     create,
@@ -42,8 +42,8 @@ _PLAN = ".plan.json"
 def locked(folder: Path) -> Iterator[None]:
     """Makes the folder and waits until no other thread or process writes to it. Any thread may end the block."""
     make_folder(folder)
-    # With no timeout at all, filelock refuses to wait for a lock that this thread has handed to another.
-    with FileLock(folder / _LOCK, timeout=math.inf, thread_local=False):
+    finish_saves(folder)  # filelock would refuse to wait for a lock that this thread handed to one of them.
+    with FileLock(folder / _LOCK, thread_local=False):
         try:
             _settle(folder)
             yield

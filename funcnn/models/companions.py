@@ -88,10 +88,11 @@ def _is_same_model(folder: Path, old: Config, config: Config, record: Mapping[st
 
 def _with_overrides(found: bytes, own: bytes, old: Config, config: Config) -> bytes:
     """The folder's generation file, with the options that the model has been given since."""
-    path = Path(GENERATION_CONFIG)
-    options = parse_json(own, path, "configuration").items()
-    changed = {name: value for name, value in options if old.get(name) != config.get(name) == value}
-    return json_bytes(parse_json(found, path, "configuration") | changed) if changed else found
+    theirs, mine = (parse_json(data, Path(GENERATION_CONFIG), "configuration") for data in (found, own))
+    changed = {name: value for name, value in mine.items() if old.get(name) != config.get(name) == value}
+    if theirs | changed == mine:
+        return own
+    return json_bytes(theirs | changed) if changed else found
 
 
 def changes_to(
@@ -118,9 +119,10 @@ def changes_to(
             continue
         changes[name] = content
         if name in files and record.get(name) != _digest(files[name]):
-            disputed.append(name)
             if name == GENERATION_CONFIG and old is not None:
                 changes[name] = _with_overrides(content, files[name], old, config)
+            if changes[name] != files[name]:
+                disputed.append(name)
     if old is not None and record and _digest(json_bytes(dict(old))) != record.get(CONFIG):
         if same and record.get(CONFIG) == _digest(files[CONFIG]) and describes(old):
             del changes[CONFIG]

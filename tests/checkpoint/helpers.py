@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
+from funcnn.checkpoint.files import identity
 from tests.data import normal
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234\n"
@@ -81,11 +82,14 @@ def with_header(header, data=b""):
 
 def crash_states(monkeypatch, folder, action):
     """Copies of `folder` as a crash would leave it, before each change that `action` makes to it."""
-    copies = []
+    copies, seen = [], []
 
     def copying(function):
         def wrapper(*args, **kwargs):
-            copies.append(shutil.copytree(folder, folder.with_name(f"{folder.name}-crash-{len(copies)}")))
+            state = sorted((path, identity(path.stat())) for path in folder.rglob("*") if path.is_file())
+            if state not in seen:
+                seen.append(state)
+                copies.append(shutil.copytree(folder, folder.with_name(f"{folder.name}-crash-{len(copies)}")))
             return function(*args, **kwargs)
 
         return wrapper

@@ -81,6 +81,20 @@ def test_a_bad_call_writes_nothing(options, message, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.float64, np.int32, np.int8])
+def test_a_buffer_is_exported_in_its_declared_dtype(dtype, tmp_path):
+    class Positions(fn.Module):
+        def __init__(self):
+            self.ids = fn.Buffer((3,), fn.init.ones, dtype)
+
+    model = fn.Scan(Positions(), 2)
+    state = model.init_state()
+    save(tmp_path, model, {}, state)
+    for tensors in (read(tmp_path), fn.checkpoint.state_dict(model, {}, state)):
+        assert_identical(np.asarray(tensors["1.ids"]), np.ones(3, dtype))
+    assert_identical(load(tmp_path, model)[1], state)
+
+
 def test_the_umask_is_honoured(tmp_path):
     before = os.umask(0o027)
     try:

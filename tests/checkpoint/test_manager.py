@@ -1,6 +1,7 @@
 """The Manager in one process."""
 
 import collections
+import concurrent.futures
 import errno
 import json
 import os
@@ -20,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
-from funcnn.checkpoint import CheckpointError, Manager, snapshot
+from funcnn.checkpoint import CheckpointError, Manager, save, snapshot
 from funcnn.checkpoint.manifest import checksum
 from funcnn.checkpoint.tensor import FileTensor
 from tests.checkpoint.helpers import LFS_POINTER, abstract, assert_identical, crash_states, flip, split
@@ -233,6 +234,64 @@ def test_the_newest_and_the_best_steps_are_kept_across_restarts(options, kept, b
             manager.save(step, step, metric=metric)
     assert (manager.steps(), manager.best_step()) == (kept, best)
     assert len(os.listdir(tmp_path)) == len(kept)
+
+
+@pytest.mark.parametrize(("mode", "best"), [("min", 1), ("max", 0)])
+def test_a_later_manager_deletes_only_when_asked_and_knows_the_best_step(mode, best, tmp_path):
+    with Manager(tmp_path, mode=mode) as manager:
+        for step, metric in enumerate([9, 1, 5, 5]):
+            manager.save(step, step, metric=metric)
+    assert filled(tmp_path, 4).steps() == [0, 1, 2, 3, 4]
+    assert filled(tmp_path, 5, keep=1).steps() == [best, 5]
+    with Manager(tmp_path, keep=1) as manager:
+        for step, metric in {6: 100 * (-1) ** best, 7: 5, 8: 5}.items():
+            manager.save(step, step, metric=metric)
+    assert (manager.steps(), manager.best_step()) == ([6, 8], 6)
+
+
+def test_both_ends_of_the_metric_stay_when_the_steps_name_no_mode(tmp_path):
+    with Manager(tmp_path) as manager:
+        for step, metric in enumerate([9, 1, 5]):
+            manager.save(step, step, metric=metric)
+    for path in tmp_path.glob("*/manifest.json"):
+        path.write_text(path.read_text().replace('"mode":null,', ""))
+        edit_manifest(path.parent, True)
+    assert filled(tmp_path, 3, keep=1).steps() == [0, 1, 3]
+
+
+def test_a_manager_that_is_dropped_loses_no_save(tmp_path):
+    for step in range(5):
+        Manager(tmp_path).save(step, tree(step))
+    assert Manager(tmp_path).steps() == [0, 1, 2, 3, 4]
+
+
+def test_managers_on_one_folder_take_turns(tmp_path, recwarn):
+    def run(seed):
+        with Manager(tmp_path) as manager:
+            for step in range(4):
+                manager.save(step, tree(seed), extra=seed)
+                save(tmp_path / "latest.safetensors", fn.Identity(), {})
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
+    manager = Manager(tmp_path)
+    for step in range(4):
+        assert_identical(manager.restore(tree(0), step), tree(manager.extra(step)))
+    assert len(os.listdir(tmp_path)) == 5
+
+
+@pytest.mark.parametrize("newest", [Manager.latest_step, lambda manager: manager.restore(tree(0))["seed"]])
+def test_a_step_that_another_manager_deletes_while_it_is_read_gives_way_to_the_next(
+    newest, tmp_path, monkeypatch
+):
+    def save_first(*args):
+        monkeypatch.undo()
+        filled(tmp_path, 2, keep=1)
+        FileTensor.read_into(*args)
+
+    filled(tmp_path, 1)
+    monkeypatch.setattr(FileTensor, "read_into", save_first)
+    assert newest(Manager(tmp_path)) == 2
 
 
 def test_files_that_are_not_its_own_are_never_touched(tmp_path):

@@ -88,4 +88,5 @@ def test_a_killed_run_resumes_with_bit_identical_losses(tmp_path):
 
 def test_a_program_that_ends_without_waiting_still_saves(tmp_path):
     run_together(commands("exit", tmp_path))
-    assert worker.version_of(Manager(tmp_path).restore(worker.like())) == 1
+    for step in range(6):
+        assert worker.version_of(Manager(tmp_path).restore(worker.like(), step)) == step

@@ -1,9 +1,11 @@
 """Files that PyTorch wrote, and files that PyTorch reads."""
 
 import argparse
+import concurrent.futures
 import datetime
 import pathlib
 import tarfile
+import warnings
 import zipfile
 
 import jax
@@ -196,3 +198,12 @@ def test_pytorch_loads_a_saved_file_strictly(tmp_path):
     net.load_state_dict(tensors, strict=True)
     assert list(net.state_dict()) == list(fn.checkpoint.state_dict(Net(), *net_trees()))
     assert_identical(jax.tree.map(torch.Tensor.numpy, tensors), net_tensors())
+
+
+def test_reading_in_several_threads_leaves_warnings_and_pytorch_as_they_were(tmp_path):
+    torch.save({"model": {"w": torch.ones(2)}, "args": argparse.Namespace(lr=1)}, tmp_path / "net.pt")
+    read(tmp_path / "net.pt")  # PyTorch's own imports add filters.
+    before = list(warnings.filters), set(torch.serialization.get_safe_globals())
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all("w" in tensors for tensors in pool.map(read, [tmp_path / "net.pt"] * 100))
+    assert (warnings.filters, set(torch.serialization.get_safe_globals())) == before

@@ -1,5 +1,6 @@
 """The processes that the crash tests start: `python -m tests.checkpoint.worker JOB FOLDER [ADDRESS ID]`."""
 
+import atexit
 import contextlib
 import itertools
 import json
@@ -180,7 +181,9 @@ def main(job, folder, address=None, process=None):
     elif job == "resume":
         print(json.dumps([list(train(folder / name).items()) for name in ("killed", "whole")]))
     elif job == "exit":
-        Manager(folder).save(1, versioned(1))
+        atexit.register(Manager(folder).save, 5, versioned(5))
+        for step in range(5):
+            Manager(folder).save(step, versioned(step))
     elif job == "cluster":
         check_restore_and_load(folder)
         check_stored_forms(folder)

@@ -1,9 +1,11 @@
 """`examples/finetune.py`, on a small random GPT-2 with a tokenizer of its own."""
 
 import codecs
+import contextlib
 import importlib.util
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
+import funcnn as fn
 from tests.models import tiny
 from tests.models.tiny import torch
 
@@ -24,6 +28,7 @@ finetune = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(finetune)
 
 TEXT = "".join(f"Café number {n} serves {n % 7} crêpes to Zoë.\n" for n in range(60))
+SHORT_RUN = ["model", "text.txt", "--length", "16", "--lora", "2", "--steps", "2", "--out", "out"]
 
 
 def arguments(folder, architecture="GPT2LMHeadModel", **options):
@@ -72,7 +77,7 @@ def test_the_first_five_losses_and_the_export_equal_the_same_run_in_pytorch(tmp_
     assert "tokens/s" in output and "Sample:" in output
 
 
-def test_it_goes_on_after_ctrl_c_and_after_a_kill_as_if_never_stopped(tmp_path, capsys):
+def test_it_goes_on_after_ctrl_c_and_after_a_kill_as_if_never_stopped(tmp_path):
     argv = [*arguments(tmp_path), "--save-every", "3"]
     # Every run is a child, because this process compiles with other settings. They share their compilations.
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
@@ -101,8 +106,64 @@ def test_it_goes_on_after_ctrl_c_and_after_a_kill_as_if_never_stopped(tmp_path, 
     )
     assert resumed == unbroken
 
-    with pytest.raises(SystemExit, match="holds a run with another lr"):
-        run(capsys, *argv, "--lr", 0.5, "--out", tmp_path / "out")
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A folder with a base model, a text, and a run of two steps in `out`."""
+    folder = tmp_path_factory.mktemp("finished")
+    arguments(folder)
+    with contextlib.chdir(folder):
+        finetune.finetune(finetune.parse(SHORT_RUN))
+    return folder
+
+
+def edit(name, old, new):
+    return lambda: Path(name).write_bytes(Path(name).read_bytes().replace(old, new))
+
+
+def other_weights():
+    tensors = load_file("model/model.safetensors")
+    save_file(
+        tensors | {"transformer.wpe.weight": -tensors["transformer.wpe.weight"]}, "model/model.safetensors"
+    )
+
+
+def other_weights_and_no_digest():
+    other_weights()
+    with fn.checkpoint.Manager("out/checkpoints") as manager:
+        extra = manager.extra()
+        del extra["settings"]["base model"]
+        manager.save(3, {}, extra)
+
+
+REFUSALS = {
+    "the base": (None, ["--out", "."], "overwrite the base model"),
+    "a link to it": (lambda: os.symlink(".", "link"), ["--out", "link"], "overwrite the base model"),
+    "another export": (lambda: shutil.rmtree("out/checkpoints"), [], "not from this run"),
+    "weights": (other_weights, [], "another base model"),
+    "no digest": (other_weights_and_no_digest, [], "another base model"),
+    "configuration": (edit("model/config.json", b"gelu_new", b"relu"), [], "another base model"),
+    "tokenizer": (edit("model/tokenizer.json", b'"Z"', b'"Y"'), [], "another base model"),
+    "text": (edit("text.txt", b"Zo", b"Za"), [], "another text"),
+    "rate": (None, ["--lr", "0.5"], "another lr"),
+    "fewer steps": (None, ["--steps", "1"], "past step 1"),
+}
+
+
+@pytest.mark.parametrize(("change", "options", "message"), REFUSALS.values(), ids=REFUSALS)
+def test_it_overwrites_no_other_model_and_resumes_no_other_run(
+    change, options, message, finished, tmp_path, monkeypatch
+):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "copy"))
+    if change:
+        change()
+    before = contents()
+    with pytest.raises(SystemExit, match=message):
+        finetune.finetune(finetune.parse(SHORT_RUN + options))
+    assert contents() == before
 
 
 @pytest.mark.parametrize(
@@ -121,19 +182,19 @@ def test_the_options_together_learn_and_export(architecture, options, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "encoding"),
     [
-        TEXT.encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.encode("utf-32"),
-        TEXT.replace("\n", "\r").encode("cp1252"),
-        unicodedata.normalize("NFD", TEXT).encode(),
+        (TEXT.encode("utf-8-sig"), "utf-8"),
+        (TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
+        (TEXT.encode("utf-32"), "utf-32"),
+        (TEXT.replace("\n", "\r").encode("cp1252"), "cp1252"),
+        (unicodedata.normalize("NFD", TEXT).encode(), "utf-8"),
     ],
     ids=["BOM", "UTF-16 and CRLF", "UTF-32", "Windows-1252 and CR", "decomposed accents"],
 )
-def test_text_reads_the_same_however_it_was_saved(data, tmp_path):
+def test_text_reads_the_same_however_it_was_saved(data, encoding, tmp_path):
     (tmp_path / "text.txt").write_bytes(data)
-    assert finetune.read_text(tmp_path / "text.txt") == TEXT
+    assert finetune.read_text(tmp_path / "text.txt", encoding) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -143,10 +204,23 @@ def test_text_reads_the_same_however_it_was_saved(data, tmp_path):
         (codecs.BOM_UTF8 + b" \r\n", [], "is empty"),
         (b"serves", [], "too short: it has 6 tokens, and --length 16 needs 34"),
         (b"PK\3\4\0\0", [], "not plain text"),
+        (TEXT.encode() + b"\xe9", [], "cannot be read as utf-8.*0xe9.*--encoding"),
+        (TEXT.encode("utf-16"), [], "cannot be read as utf-8"),
+        (TEXT.encode(), ["--encoding", "klingon"], "unknown encoding"),
         (None, [], "Cannot read .*No such file"),
         (TEXT.encode(), ["--length", 65], "more than the 64 tokens"),
     ],
-    ids=["empty", "blank", "short", "binary", "absent", "long sequences"],
+    ids=[
+        "empty",
+        "blank",
+        "short",
+        "binary",
+        "a stray byte",
+        "UTF-16",
+        "no such encoding",
+        "absent",
+        "long sequences",
+    ],
 )
 def test_unusable_input_gets_a_message(data, options, message, tmp_path, capsys):
     argv = arguments(tmp_path)
