@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import logging
 import math
 import operator
@@ -17,17 +16,16 @@ import numpy as np
 
 from funcnn.checkpoint.background import finish_saves, in_background, start_save
 from funcnn.checkpoint.files import (
-    MAX_JSON_DEPTH,
     CheckpointError,
-    json_depth,
     local_path,
     make_folder,
     new_token,
 )
 from funcnn.checkpoint.folder import locked
-from funcnn.checkpoint.manifest import MANIFEST, NewerFormatError, read_manifest
+from funcnn.checkpoint.manifest import MANIFEST, NewerFormatError, as_json, read_manifest
 from funcnn.checkpoint.processes import gather, together
-from funcnn.checkpoint.snapshot import Snapshot
+from funcnn.checkpoint.retention import expired, ranked
+from funcnn.checkpoint.snapshot import Snapshot, show, unshared_sums
 from funcnn.checkpoint.step_folder import (
     Attempt,
     check_replaceable,
@@ -39,10 +37,9 @@ from funcnn.checkpoint.step_folder import (
     step_folder,
 )
 from funcnn.checkpoint.stored_step import StoredStep
+from funcnn.core.paths import listing
 
 _FINE, _DAMAGED, _FAILED = range(3)
-
-Manifests = dict[int, dict[str, Any] | None]
 
 
 def _count(value: Any, name: str, least: int) -> int:
@@ -55,42 +52,16 @@ def _count(value: Any, name: str, least: int) -> int:
     return number
 
 
-def _as_json(extra: Any) -> Any:
-    """A copy of `extra` as it will be read back."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic | jax.Array):
-            return value.tolist()
-        raise TypeError(f"`extra` must be JSON data, but it holds a {type(value).__name__}.")
-
-    def check_keys(value: Any) -> None:
-        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-            raise TypeError("`extra` must be JSON data, whose keys are strings. Put other data in the tree.")
-        if isinstance(value, dict | list | tuple):
-            for item in value.values() if isinstance(value, dict) else value:
-                check_keys(item)
-
-    text = json.dumps(extra, default=plain)
-    if json_depth(text) >= MAX_JSON_DEPTH:
-        raise ValueError(f"`extra` must be nested less than {MAX_JSON_DEPTH} levels deep.")
-    check_keys(extra)
-    return json.loads(text)
-
-
-def _saved_mode(manifests: Manifests) -> str | None:
-    """The mode of the newest step that was saved with one."""
-    modes = [manifest.get("mode") for manifest in manifests.values() if manifest]
-    return next((mode for mode in reversed(modes) if mode in ("min", "max")), None)
-
-
-def _ranked(manifests: Manifests, mode: str) -> list[int]:
-    """The steps that have a metric, from the best. Of equal ones the earliest wins."""
-    metrics = {step: manifest["metric"] for step, manifest in manifests.items() if manifest}
-    sign = 1 if mode == "min" else -1
-    return [
-        step
-        for _, step in sorted((sign * value, step) for step, value in metrics.items() if value is not None)
-    ]
+def _check_copies_agree(tree: Any) -> None:
+    sums = unshared_sums(tree)
+    if np.ptp(gather(len(sums))):
+        raise ValueError("all processes must save trees of the same structure.")
+    differing = np.ptp(gather(0, *sums.values()), axis=0)[1:]
+    if names := [show(path) for path, spread in zip(sums, differing, strict=True) if spread]:
+        raise ValueError(
+            f"the processes hold different values for {listing(names, 3)}, and a step has room for one. "
+            "Put them in `extra`, which each process gets back, or in an array that is sharded over all."
+        )
 
 
 class Manager:
@@ -152,7 +123,7 @@ class Manager:
         Args:
             step: Its number. A step that exists is replaced atomically.
             tree: A pytree of JAX and numpy arrays, random keys, Python scalars, strings and None.
-            extra: JSON data that `extra()` returns, such as the position in the data. Process 0's is kept.
+            extra: JSON data that `extra()` returns, such as the position in the data. Each process has its own.
             metric: What `keep_best` and `best_step` compare. A step with none, or NaN, is never the best.
         """
         token = new_token()
@@ -161,7 +132,7 @@ class Manager:
                 self.wait()
                 step = _count(step, "step", 0)
                 score = None if metric is None or not math.isfinite(metric) else float(metric)
-                fields = {"extra": _as_json(extra), "metric": score, "mode": self._mode}
+                fields = {"extra": as_json(extra), "metric": score, "mode": self._mode}
                 snapshot = Snapshot.take(tree)
                 if jax.process_index() == 0:
                     stack.enter_context(locked(self.folder))
@@ -173,6 +144,8 @@ class Manager:
                 raise ValueError(
                     f"all processes must save the same step, but they passed {agreed[:, 0].tolist()}"
                 )
+            if jax.process_count() > 1:
+                _check_copies_agree(tree)
             token = f"{agreed[0, 1]:08x}{agreed[0, 2]:08x}"
             attempt = Attempt(
                 self.folder, step, token, jax.process_index(), jax.process_count(), self._timeout
@@ -240,26 +213,15 @@ class Manager:
         manifests = map(self._manifest, reversed(find_steps(self.folder)))
         return next((found.get("mode") for found in manifests if found and found["metric"] is not None), None)
 
-    def _modes(self, manifests: Manifests) -> list[str]:
-        """Which metrics may be the best, from the likeliest: both ends if a step does not say."""
-        if mode := self._mode or _saved_mode(manifests):
-            return [mode]
-        scored = [manifest for manifest in manifests.values() if manifest and manifest["metric"] is not None]
-        return ["min"] if all("mode" in manifest for manifest in scored) else ["min", "max"]
-
     def _prune(self, saved: int, keep: int) -> None:
-        """Later steps than `saved` are left alone, and damaged ones do not count towards `keep`."""
+        """Later steps than `saved` are left alone."""
         earlier = [step for step in find_steps(self.folder) if step <= saved]
         if len(earlier) <= keep:
             return
         manifests = {step: self._manifest(step) for step in earlier}
-        recent = [step for step in earlier if manifests[step]][-keep:]
-        best = [
-            step for mode in self._modes(manifests) for step in _ranked(manifests, mode)[: self._keep_best]
-        ]
-        for step in earlier:
+        for step in expired(manifests, keep, self._keep_best, self._mode):
             folder = step_folder(self.folder, step)
-            if recent and step < recent[0] and step not in best and (manifests[step] or not is_newer(folder)):
+            if manifests[step] or not is_newer(folder):
                 delete_step(folder)
                 self._verdicts.pop(step, None)
 
@@ -333,13 +295,25 @@ class Manager:
         """The whole step with the best metric, or None if no step has one."""
         self.wait()
         manifests = {step: self._manifest(step) for step in find_steps(self.folder)}
-        return self._first_whole(_ranked(manifests, self._modes(manifests)[0]), self._verified)
+        return self._first_whole(ranked(manifests, self._mode), self._verified)
 
     def extra(self, step: int | None = None) -> Any:
         """The `extra` that was saved with `step`, or with the newest whole step; None in an empty folder."""
         self.wait()
         step = self.latest_step() if step is None else self._existing(step)
-        return None if step is None else read_manifest(step_folder(self.folder, step) / MANIFEST)["extra"]
+        if step is None:
+            return None
+        manifest = read_manifest(step_folder(self.folder, step) / MANIFEST)
+        extras = manifest.get("extras")
+        if extras and len(extras) == jax.process_count():
+            return extras[jax.process_index()]
+        if extras:
+            warnings.warn(
+                f"step {step} has a different `extra` for each of {len(extras)} processes, but there are "
+                f"{jax.process_count()} now, so this is process 0's.",
+                stacklevel=2,
+            )
+        return manifest["extra"]
 
     def restore(self, like: Any, step: int | None = None) -> Any:
         """The saved tree, with every checksum verified.

@@ -9,11 +9,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from funcnn.checkpoint.boxes import box_at, tile
-from funcnn.checkpoint.files import CheckpointError, is_sizes, read_json, write_json
+from funcnn.checkpoint.files import (
+    MAX_JSON_DEPTH,
+    CheckpointError,
+    is_sizes,
+    json_depth,
+    read_json,
+    write_json,
+)
 from funcnn.checkpoint.safetensors_file import is_shape
 
 FORMAT = "funcnn.checkpoint"
@@ -51,6 +59,28 @@ def parse_dtype(name: Any) -> np.dtype | None:
     except (TypeError, ValueError):
         return None
     return dtype if dtype.itemsize > 0 and not dtype.hasobject and dtype_name(dtype) == name else None
+
+
+def as_json(extra: Any) -> Any:
+    """A copy of `extra` as it will be read back."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return value.tolist()
+        raise TypeError(f"`extra` must be JSON data, but it holds a {type(value).__name__}.")
+
+    def check_keys(value: Any) -> None:
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            raise TypeError("`extra` must be JSON data, whose keys are strings. Put other data in the tree.")
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                check_keys(item)
+
+    text = json.dumps(extra, default=plain)
+    if json_depth(text) >= MAX_JSON_DEPTH - 1:
+        raise ValueError(f"`extra` must be nested less than {MAX_JSON_DEPTH - 1} levels deep.")
+    check_keys(extra)
+    return json.loads(text)
 
 
 def checksum(manifest: dict[str, Any]) -> int:
@@ -112,6 +142,8 @@ def _problem(manifest: dict[str, Any]) -> str | None:
         return 'it needs "files", "leaves" and "extra"'
     if type(manifest.get("metric", "")) not in (float, type(None)):
         return "its metric is not a number"
+    if not isinstance(manifest.get("extras", []), list):
+        return "its extras are not a list"
     for name, entry in files.items():
         if not SHARD_FILE.fullmatch(name):
             return f"{name!r:.200} is not the name of a shard inside the folder"

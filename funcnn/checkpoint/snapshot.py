@@ -80,6 +80,19 @@ def _describe(path: LeafPath, leaf: Any) -> tuple[dict[str, Any], Any]:
     return {**record, "dtype": dtype_name(leaf.dtype), "shape": list(leaf.shape)}, leaf
 
 
+def unshared_sums(tree: Any) -> dict[LeafPath, int]:
+    """A checksum of each leaf that every process holds a copy of, since only process 0 writes those."""
+    sums = {}
+    for path, leaf in flatten(tree)[0].items():
+        record, array = _describe(path, leaf)
+        if array is None:
+            sums[path] = zlib.crc32(json.dumps(record).encode())
+        else:
+            is_copy = not isinstance(array, jax.Array) or array.is_fully_addressable
+            sums[path] = zlib.crc32(as_bytes(np.asarray(array)).data) if is_copy else 0
+    return sums
+
+
 def _own_parts(array: Any) -> list[tuple[Any, Any]]:
     """The parts of an array that this process writes, by box. Of several replicas, only the first counts."""
     if array.size == 0:

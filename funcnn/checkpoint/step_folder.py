@@ -161,6 +161,7 @@ class Attempt:
 
     def finish(self, report: dict[str, Any], leaves: list[dict[str, Any]], fields: dict[str, Any]) -> None:
         """Returns once the step is durable. `report` has this process's file, its pieces and `tree`."""
+        report = {**report, "extra": fields["extra"]}
         if self.process != 0:
             write_json(self.staging / f"report-{self.process}.json", report, "report")
             self._wait_until(lambda: not self.staging.exists(), "process 0 did not commit the step")
@@ -170,7 +171,10 @@ class Attempt:
             return
         files = {}
         leaves = [{**leaf, "pieces": []} if leaf["kind"] in ARRAY_KINDS else leaf for leaf in leaves]
-        for process, part in enumerate([report, *self._collect()]):
+        reports = [report, *self._collect()]
+        if len({json.dumps(part["extra"], sort_keys=True) for part in reports}) > 1:
+            fields = {**fields, "extras": [part["extra"] for part in reports]}
+        for process, part in enumerate(reports):
             if part["tree"] != report["tree"]:
                 raise ValueError(f"processes 0 and {process} saved trees of different structures or shapes.")
             files[part["name"]] = part["file"]

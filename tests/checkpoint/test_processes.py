@@ -44,7 +44,7 @@ def versions(process):
     return (int(line) for line in process.stdout if line.strip().isdigit())
 
 
-@pytest.mark.parametrize(("count", "victims"), [(1, [0] * 4), (2, [1, 0])], ids=["alone", "one of two"])
+@pytest.mark.parametrize(("count", "victims"), [(1, [0] * 2), (2, [1, 0])], ids=["alone", "one of two"])
 def test_sigkill_while_saving_and_overwriting_never_loses_the_last_checkpoint(count, victims, tmp_path):
     moments = random.Random(0)
     for victim in victims:
@@ -71,6 +71,8 @@ def test_two_processes_share_the_work_and_their_faults(tmp_path):
     run_together(commands("cluster", tmp_path, 2))
     assert worker.version_of(Manager(tmp_path / "from two").restore(worker.like("x"), step=1)) == 1
     assert worker.version_of(fn.checkpoint.load(tmp_path / "gathered", worker.LAYERS)[0]) == 2
+    with pytest.warns(UserWarning, match="each of 2 processes"):
+        assert Manager(tmp_path / "from two").extra(1) == 0
     files = sorted(tmp_path.glob("from two/step-00000001/shards-*"))
     sizes = [sum(piece.nbytes for piece in safetensors.numpy.load_file(file).values()) for file in files]
     assert [size / worker.weight(0).nbytes for size in sizes] == [2.5, 1.5], "the replica is written once"

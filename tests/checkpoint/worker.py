@@ -129,8 +129,11 @@ def check_stored_forms(folder):
 def check_faults(folder):
     """A fault in one process reaches both, and neither hangs."""
     manager, full = Manager(folder / "from two"), OSError(28, "No space left on device")
-    manager.save(1, versioned(1))
-    manager.wait()
+    manager.save(1, versioned(1), extra=jax.process_index())
+    assert manager.extra() == jax.process_index()
+    for own in (jax.process_index(), np.array([jax.process_index()]), jax.random.key(jax.process_index())):
+        with pytest.raises(ValueError, match="different values for 'own'"):
+            manager.save(2, {"own": own, "same": np.ones(2), "shared": versioned(2)})
     for process in range(2):
         with only_in(process, "funcnn.checkpoint.safetensors_file._write_array", side_effect=full):
             manager.save(2, versioned(2))
