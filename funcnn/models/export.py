@@ -61,8 +61,9 @@ def save_pretrained(
         raise ValueError(
             "the model's configuration would build another model, so nothing was saved:\n  "
             + "\n  ".join(found[:5])
-            + f"{more}\nDescribe the change, as in model.with_(config=model.config.with_(activation_function="
-            "'relu')), or write the weights alone with fn.checkpoint.save."
+            + f"{more}\nExport these parameters with a model whose configuration has the change, such as "
+            "fn.models.from_config(model.config.with_(activation_function='relu')), or write them alone with "
+            "fn.checkpoint.save."
         )
 
     def describes(edited: Config) -> bool:

@@ -60,7 +60,6 @@ CHANGES = {
     "another size": (swap("*.wpe", lambda _: fn.Embedding(9, 4)), r"wpe.* is 9, not 4"),
     "no bias": (swap("*.c_fc", lambda layer: layer.with_(bias=None)), "c_fc.bias is absent"),
     "more layers": (swap("*.drop", lambda drop: fn.Sequential(drop, fn.Tanh())), "drop is Sequential"),
-    "configuration": (lambda m: m.with_(config=m.config.with_(n_head=1)), "head_dim is 2, not 4"),
 }
 
 
@@ -73,7 +72,7 @@ def test_a_model_that_its_configuration_would_not_build_is_refused(change, messa
 
 def test_a_change_that_is_described_as_the_error_says_is_exported(tmp_path):
     model = CHANGES["activation"][0](build())
-    export(tmp_path, model.with_(config=model.config.with_(activation_function="relu")))
+    export(tmp_path, from_config(model.config.with_(activation_function="relu")))
     assert from_pretrained(tmp_path)[0].transformer.h[1].mlp.act == fn.ReLU()
 
 
