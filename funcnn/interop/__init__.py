@@ -2,6 +2,18 @@
 
 from funcnn.interop.comparison import compare
 from funcnn.interop.flax_bridge import from_flax, to_flax
+from funcnn.interop.torch_import import Imported, Output, TracingError, from_torch, register_operator
 from funcnn.interop.torch_optimizer import optimizer_from_torch, optimizer_to_torch
 
-__all__ = ["compare", "from_flax", "optimizer_from_torch", "optimizer_to_torch", "to_flax"]
+__all__ = [
+    "Imported",
+    "Output",
+    "TracingError",
+    "compare",
+    "from_flax",
+    "from_torch",
+    "optimizer_from_torch",
+    "optimizer_to_torch",
+    "register_operator",
+    "to_flax",
+]

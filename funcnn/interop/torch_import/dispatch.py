@@ -1,0 +1,237 @@
+"""Runs PyTorch's operators on traced tensors: constants in PyTorch, and everything else through the registry."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from funcnn.core.precision import autocast_dtype
+from funcnn.interop.torch_import import context, operators, views  # noqa: F401
+from funcnn.interop.torch_import.cells import Cell, View, with_gradient_of, without_gradient
+from funcnn.interop.torch_import.dtypes import jax_dtype, to_array
+from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.functions import Functions
+from funcnn.interop.torch_import.registry import REWRITES, RULES, Rule, Updated, aten, find
+from funcnn.interop.torch_import.schemas import infer, map_tensors, spelled_out, tensors_in, traits
+from funcnn.interop.torch_import.tensor import Spec, Traced, cell_of, constant, known
+
+_NEEDS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+@contextlib.contextmanager
+def tracing(call: context.Call) -> Iterator[None]:
+    """Within this, and in this thread only, PyTorch's operators build JAX's program."""
+    token = context.active.set(call)
+    # Below autograd, an operator such as `linear` arrives whole.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch.jit.optimized_execution(False),
+        Functions(),
+        Dispatcher().pushed(),
+    ):
+        try:
+            yield
+        finally:
+            context.active.reset(token)
+
+
+class Dispatcher(TorchDispatchMode):
+    """Sees every operator, those that make tensors too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.expanding: list[Any] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def pushed(self) -> Iterator[None]:
+        # `with self` would also set flags that all threads share.
+        _push_mode(self)
+        try:
+            yield
+        finally:
+            _pop_mode()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device("cpu")
+        if kwargs.get("generator") is not None:
+            raise refusal("forward draws from a torch.Generator.", "Leave it out: the call's rng is used.")
+        # Autocast has cast the arguments by now.
+        with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            return self._run(op, args, kwargs)
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is aten.lift_fresh.default:
+            return args[0] if isinstance(args[0], Traced) else constant(args[0].clone())
+        facts = traits(op)
+        if (function := find(REWRITES, op)) is not None:
+            positional, keywords = spelled_out(op, args, kwargs)
+            with self.pushed():
+                result = function(*positional, **keywords)
+            if result is not NotImplemented:
+                return result
+        if facts.functional is not None:
+            return self._in_place(op, args, kwargs)
+        if facts.is_composite and (facts.is_view or facts.written):
+            return self._decompose(op, args, kwargs)
+        cells = {id(tensor): cell_of(tensor) for tensor in tensors_in((args, kwargs))}
+        constants = all(isinstance(cell.root.value, torch.Tensor) for cell in cells.values())
+        if facts.is_view and (constants or find(RULES, op)):
+            return views.apply(op, args, kwargs, cells[id(args[0])])
+        if constants and not facts.is_random and not facts.written and op.overloadpacket not in _UPDATING:
+            return _in_torch(op, *map_tensors(lambda tensor: cells[id(tensor)].read(), (args, kwargs)))
+        if (rule := find(RULES, op)) is not None:
+            result = _in_jax(rule, op, args, kwargs, cells)
+            if result is not NotImplemented:
+                return result
+        return self._decompose(op, args, kwargs)
+
+    def _in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        facts = traits(op)
+        given = dict(zip(facts.names, args, strict=False)) | kwargs
+        targets = [given[name] for name in facts.written]
+        inputs = {name: value for name, value in kwargs.items() if name not in facts.written}
+        result = self._run(facts.functional, args, inputs)
+        for target, source in zip(tensors_in(targets), tensors_in(result), strict=True):
+            resized = source.shape != target.shape and facts.written[0] in kwargs
+            if resized or torch.Tag.inplace_view in op.tags:
+                views.become(target, source)
+            elif source.shape != target.shape or not torch.can_cast(source.dtype, target.dtype):
+                raise RuntimeError(
+                    f"a result of {source.dtype} with shape {tuple(source.shape)} cannot be written to a tensor "
+                    f"of {target.dtype} with shape {tuple(target.shape)}."
+                )
+            else:
+                _write(target, source.cell.read(), source.cell.root.from_input)
+        return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _decompose(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        candidates = [op.decompose] if traits(op).is_composite else []
+        if not _NEEDS_VALUES.isdisjoint(op.tags) and not candidates:
+            with contextlib.suppress(NotImplementedError, RuntimeError):
+                infer(op, args, kwargs)
+                return self._expand(op, [decomposition_table.get(op)], args, kwargs)
+            return _in_torch(op, *map_tensors(known, (args, kwargs)))
+        candidates += [decomposition_table.get(op), getattr(op, "impl_aten", None)]
+        return self._expand(op, candidates, args, kwargs)
+
+    def _expand(self, op: Any, candidates: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        # PyTorch defines some pairs of operators by each other.
+        if self.expanding.count(op) < 3:
+            self.expanding.append(op)
+            try:
+                with self.pushed():
+                    for function in filter(None, candidates):
+                        if (result := function(*args, **kwargs)) is not NotImplemented:
+                            return result
+            finally:
+                self.expanding.pop()
+        raise refusal(
+            f"the operator {op} has no translation to JAX for these arguments.",
+            f"Write one, and decorate it with @fn.interop.register_operator(torch.ops.{op}).",
+        )
+
+
+# These change their running statistics, and their schemas do not say so.
+_UPDATING = {aten.batch_norm, aten.instance_norm, aten.native_batch_norm}
+
+
+def _in_torch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return map_tensors(constant, op(*args, **kwargs))
+
+
+def _in_jax(rule: Rule, op: Any, args: Any, kwargs: dict[str, Any], cells: dict[int, Cell | View]) -> Any:
+    specs = _specs(op, args, kwargs)
+    dtype = _promoted(specs, args) if rule.promote else None
+    differentiable = torch.is_grad_enabled()
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return jax_dtype(value)
+        array = to_array(cells[id(value)].read())
+        array = array if differentiable else without_gradient(array)
+        return array if dtype is None or array.dtype == dtype else array.astype(dtype)
+
+    positional, keywords = map_tensors(argument, spelled_out(op, args, kwargs), torch.Tensor | torch.dtype)
+    if rule.takes_out:
+        keywords["out"] = map_tensors(
+            lambda s: jax.ShapeDtypeStruct(s.shape, jax_dtype(s.dtype)), specs, Spec
+        )
+    with autocast_dtype(None):
+        result = rule.function(*positional, **keywords)
+    if result is NotImplemented:
+        return result
+    from_input = any(cell.root.from_input for cell in cells.values())
+    if isinstance(result, Updated):
+        given = dict(zip(traits(op).names, args, strict=False)) | kwargs
+        for name, value in result.arguments.items():
+            _write(given[name], without_gradient(value), from_input)
+        result = result.result
+    arrays = iter(jax.tree.leaves(result))
+
+    def tensor(spec: Spec) -> Traced:
+        cell = Cell(_conform(next(arrays), spec, op), spec.strides, from_input)
+        cell.uniform = op.overloadpacket is aten.rand
+        return Traced(cell, spec._replace(offset=0), differentiable)
+
+    return map_tensors(tensor, specs, Spec)
+
+
+def _specs(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return infer(op, args, kwargs)
+    except (RuntimeError, AssertionError):
+        floats = [tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()]
+        if len(set(floats)) < 2:
+            raise
+
+    # As funcnn's layers do, compute in the input's dtype when parameters are kept in another.
+    def alike(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = floats[0] if tensor.is_floating_point() else tensor.dtype
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+
+    return infer(op, map_tensors(alike, args), kwargs)
+
+
+def _promoted(specs: Any, args: Any) -> Any:
+    dtype = tensors_in(specs, Spec)[0].dtype
+    if dtype == torch.bool:
+        compares = len(args) > 1 and isinstance(args[1], torch.Tensor | int | float)
+        dtype = torch.result_type(*args[:2]) if compares else args[0].dtype
+    return jax_dtype(dtype)
+
+
+def _conform(value: Any, spec: Spec, op: Any) -> Array:
+    array, dtype = jnp.asarray(value), jax_dtype(spec.dtype)
+    if array.shape != spec.shape:
+        raise ValueError(f"expected shape {spec.shape} from the rule for {op}, got {array.shape}.")
+    return (
+        array if array.dtype == dtype and not array.weak_type else jax.lax.convert_element_type(array, dtype)
+    )
+
+
+def _write(target: torch.Tensor, value: Any, from_input: bool) -> None:
+    cell = cell_of(target)
+    if isinstance(value, torch.Tensor):
+        value = value.to(target.dtype)
+    else:
+        value = value.astype(jax_dtype(target.dtype))
+    if not torch.is_grad_enabled() and target.requires_grad:
+        value = with_gradient_of(to_array(cell.read()), to_array(value))
+    cell.write(value)
+    cell.root.from_input |= from_input
+    if torch.is_grad_enabled() and isinstance(value, Array) and target.is_floating_point() and target.is_leaf:
+        target.requires_grad = True

@@ -1,0 +1,33 @@
+"""The importer's refusal, and the line of PyTorch code that caused it."""
+
+import linecache
+import sys
+from types import FrameType
+
+_LIBRARIES = ("torch", "funcnn", "jax", "contextlib", "functools")
+
+
+class TracingError(Exception):
+    """PyTorch code does something that cannot become a JAX program with the same meaning."""
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame of the imported module's own code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    """Where that frame is, as a traceback shows it."""
+    frame = user_frame()
+    if frame is None:
+        return ""
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'
+
+
+def refusal(cause: str, fix: str, line: str | None = None) -> TracingError:
+    """An error that gives the cause, the way out and the user's line. The module's path is added later."""
+    return TracingError(f"{cause} {fix}{user_line() if line is None else line}")

@@ -1,0 +1,251 @@
+"""A module's settings as immutable values that hold no tensor and no module, and back again.
+
+Hooks, closures and configurations may refer to the module's own parts. Those references become names, so
+that a call reaches its own arrays and not the original's weights.
+"""
+
+import dataclasses
+import enum
+import functools
+import logging
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from jax import Array
+from jax.typing import DTypeLike
+
+from funcnn.interop.torch_import.dtypes import from_numpy, narrowed, to_numpy
+from funcnn.interop.torch_import.errors import refusal
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_SHARED = (type, ModuleType, enum.Enum, logging.Logger, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+
+
+@dataclass(frozen=True, repr=False)
+class Constant:
+    """The values of a tensor or array. As an initialiser, it gives them back."""
+
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Constant":
+        return cls(values.tobytes(), values.shape, values.dtype)
+
+    def values(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+    def __call__(self, rng: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return narrowed(self.values())
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One of the imported module's submodules, or a parameter or buffer of it."""
+
+    module: str
+    leaf: str | None = None
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A tensor or module whose contents are left behind, and why."""
+
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """`build(*parts)`, once the parts are thawed."""
+
+    build: Callable[..., Any]
+    parts: tuple[Any, ...]
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, (self.build, self.parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """An object that is shared with the original module, and compares as it does itself."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kept) and (self.value is other.value or (self.value == other.value) is True)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+
+class Freezer:
+    """Freezes values that may refer to the parts of `root`."""
+
+    def __init__(self, root: torch.nn.Module | None = None) -> None:
+        self.done: dict[int, Any] = {}
+        self.alive: list[Any] = []
+        for name, module in reversed(list(root.named_modules())) if root is not None else ():
+            self.done[id(module)] = Reference(name)
+            leaves = (module._parameters | module._buffers).items()
+            self.done |= {id(tensor): Reference(name, key) for key, tensor in leaves if tensor is not None}
+
+    def freeze(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if id(value) not in self.done:
+            self.alive.append(value)
+            self.done[id(value)] = Kept(value)  # what a cycle sees
+            self.done[id(value)] = self._freeze(value)
+        return self.done[id(value)]
+
+    def _recipe(self, build: Callable[..., Any], *parts: Any) -> Recipe:
+        return Recipe(build, tuple(map(self.freeze, parts)))
+
+    def _freeze(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, torch.nn.Module):
+            if next(value.parameters(), None) is not None or next(value.buffers(), None) is not None:
+                return Missing(f"a {kind.__name__} that is not a registered submodule")
+        elif isinstance(value, torch.Tensor):
+            if value.requires_grad or value.is_meta:
+                return Missing("a tensor that has no values or needs a gradient, and is not registered")
+            return Recipe(_tensor, (Constant.of(to_numpy(value)),))
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return Recipe(_array, (Constant.of(value),))
+        if isinstance(value, _SHARED):
+            return Kept(value)
+        if kind in (list, tuple, set, frozenset) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            items = sorted(value, key=repr) if kind in (set, frozenset) else value
+            return self._recipe(_collection, kind, *items)
+        if kind in (dict, OrderedDict):
+            return self._recipe(_mapping, kind, *(part for item in value.items() for part in item))
+        if kind is defaultdict:
+            return self._recipe(defaultdict, value.default_factory, dict(value))
+        if kind is deque:
+            return self._recipe(deque, list(value), value.maxlen)
+        if kind is functools.partial:
+            return self._recipe(_partial, value.func, value.args, value.keywords)
+        if kind is MethodType:
+            return self._recipe(MethodType, value.__func__, value.__self__)
+        if kind is weakref.ref and value() is not None:
+            return self._recipe(weakref.ref, value())
+        if kind is FunctionType:
+            return self._function(value)
+        return self._object(value)
+
+    def _function(self, function: FunctionType) -> Any:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        parts = [self.freeze(part) for part in (function.__defaults__, function.__kwdefaults__, *cells)]
+        if not any(map(_refers, parts)):
+            return Kept(function)
+        # Whatever else it closes over stays shared: a hook may fill a list of its author's.
+        parts[2:] = [
+            part if _refers(part) else Kept(cell) for part, cell in zip(parts[2:], cells, strict=True)
+        ]
+        return Recipe(_closure, (Kept(function.__code__), Kept(function.__globals__), *parts))
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if not hasattr(value, "__dict__") or kind.__new__ not in (object.__new__, SimpleNamespace.__new__):
+            return Kept(value)
+        recipe = self._recipe(_instance, kind, dict(vars(value)))
+        is_data = dataclasses.is_dataclass(kind) or isinstance(value, SimpleNamespace | torch.nn.Module)
+        is_plain = not any(isinstance(part, Kept) for part in recipe.parts[1].parts[1:])
+        return recipe if is_data or is_plain or hasattr(kind, "to_dict") or _refers(recipe) else Kept(value)
+
+
+def _refers(frozen: Any) -> bool:
+    return isinstance(frozen, Reference) or (isinstance(frozen, Recipe) and any(map(_refers, frozen.parts)))
+
+
+class Absent:
+    """Stands for something that an imported module cannot reach, and raises when it is used."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _raise(self, *args: Any, **kwargs: Any) -> Any:
+        raise refusal(
+            f"forward uses {self._reason}.",
+            "Register it as a submodule, parameter or buffer of the module that is imported and called.",
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._raise()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        return next(leaf for leaf in leaves if isinstance(leaf, cls))._raise()
+
+    __call__ = __getitem__ = __add__ = __mul__ = __matmul__ = __sub__ = __truediv__ = _raise
+
+
+class Thawer:
+    """Makes fresh values, with the parts of `modules` in place of references. Shared values stay shared."""
+
+    def __init__(self, modules: Mapping[str, Any] | None = None) -> None:
+        self.modules = modules or {}
+        self.done: dict[int, Any] = {}
+
+    def thaw(self, frozen: Any) -> Any:
+        if isinstance(frozen, Recipe):
+            if id(frozen) not in self.done:
+                self.done[id(frozen)] = frozen.build(*map(self.thaw, frozen.parts))
+            return self.done[id(frozen)]
+        if isinstance(frozen, Reference):
+            module = self.modules.get(frozen.module)
+            if module is None:
+                return Absent(f"the module {frozen.module!r}, which is outside the one that was called")
+            return module if frozen.leaf is None else (module._parameters | module._buffers)[frozen.leaf]
+        if isinstance(frozen, Missing):
+            return Absent(frozen.reason)
+        return frozen.value if isinstance(frozen, Kept) else frozen
+
+
+def _tensor(constant: Constant) -> torch.Tensor:
+    return from_numpy(constant.values()).clone()
+
+
+def _array(constant: Constant) -> np.ndarray:
+    return constant.values().copy()
+
+
+def _collection(kind: Any, *items: Any) -> Any:
+    return getattr(kind, "_make", kind)(items)
+
+
+def _mapping(kind: Any, *parts: Any) -> Any:
+    return kind(zip(parts[::2], parts[1::2], strict=True))
+
+
+def _partial(function: Any, args: Any, keywords: Any) -> Any:
+    return functools.partial(function, *args, **keywords)
+
+
+def _closure(code: Any, namespace: Any, defaults: Any, keyword_defaults: Any, *cells: Any) -> Any:
+    function = FunctionType(code, namespace, None, defaults, tuple(map(CellType, cells)))
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+def _instance(kind: Any, attributes: dict[str, Any]) -> Any:
+    instance = kind.__new__(kind)
+    vars(instance).update(attributes)
+    return instance

@@ -1,0 +1,69 @@
+"""The few PyTorch functions that read a tensor's values before any operator is dispatched."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.schemas import tensors_in
+from funcnn.interop.torch_import.tensor import Traced
+
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
+_AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward}
+
+
+class Functions(TorchFunctionMode):
+    """While this is active, PyTorch's layers also leave out their fused paths for inference."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _AUTOGRAD:
+            raise refusal("forward calls PyTorch's autograd.", "Take that gradient with jax.grad, outside.")
+        if function in _CONSTRUCTORS and args and isinstance(args[0], list | tuple) and tensors_in(args[0]):
+            return _stacked(args[0]).detach().to(kwargs.get("dtype"))
+        if function is torch.Tensor.new_tensor and isinstance(args[1], list | tuple) and tensors_in(args[1]):
+            return _stacked(args[1]).detach().to(kwargs.get("dtype") or args[0].dtype)
+        if function is torch.Tensor.__getitem__ or function is torch.Tensor.__setitem__:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(map(_is_traced_integer, index)):
+                return _indexed(args[0], index, *args[2:])
+        return function(*args, **kwargs)
+
+
+def _stacked(data: Any) -> torch.Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(item) for item in data])
+    return data.reshape(()) if isinstance(data, torch.Tensor) else torch.tensor(data)
+
+
+def _is_traced_integer(index: Any) -> bool:
+    if not isinstance(index, Traced) or index.ndim or index.dtype not in (torch.int32, torch.int64):
+        return False
+    return not isinstance(index.cell.root.value, torch.Tensor)
+
+
+def _indexed(tensor: torch.Tensor, index: tuple[Any, ...], *value: Any) -> torch.Tensor | None:
+    """`tensor[index]`, or an assignment to it, with one traced integer taken out of the index."""
+    position = next(i for i, part in enumerate(index) if _is_traced_integer(part))
+    before, after = index[:position], index[position + 1 :]
+    if any(part is Ellipsis for part in before):
+        dim = tensor.ndim - 1 - sum(map(_dimensions, after))
+    else:
+        dim = sum(map(_dimensions, before))
+    indices = [None] * dim + [index[position]]
+    part, rest = torch.ops.aten.index(tensor, indices), (*before, *after)
+    if any(map(_is_traced_integer, rest)):
+        result = _indexed(part, rest, *value)
+    else:
+        result = part.__setitem__(rest, *value) if value else part[rest]
+    if value:
+        torch.ops.aten.index_put_(tensor, indices, part)
+    return result
+
+
+def _dimensions(part: Any) -> int:
+    """How many dimensions one part of an index takes."""
+    if part is None or part is Ellipsis or isinstance(part, bool):
+        return 0
+    return part.ndim if isinstance(part, torch.Tensor) and part.dtype == torch.bool else 1

@@ -1,0 +1,43 @@
+"""Losses."""
+
+from typing import Any
+
+from jax import Array
+
+from funcnn import functional as F
+from funcnn.interop.torch_import.registry import aten, rule
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+@rule(aten.cross_entropy_loss)
+def cross_entropy(
+    x: Array, target: Array, weight: Any, reduction: int, ignored: int, smoothing: float
+) -> Array:
+    how = _REDUCTIONS[reduction]
+    return F.cross_entropy(x, target, weight, ignore_index=ignored, reduction=how, label_smoothing=smoothing)
+
+
+@rule(aten.nll_loss_nd, aten.nll_loss)
+def nll_loss(x: Array, target: Array, weight: Any, reduction: int, ignored: int) -> Array:
+    return F.nll_loss(x, target, weight, ignore_index=ignored, reduction=_REDUCTIONS[reduction])
+
+
+@rule(aten.binary_cross_entropy)
+def binary_cross_entropy(x: Array, target: Array, weight: Any, reduction: int) -> Array:
+    return F.binary_cross_entropy(x, target, weight, reduction=_REDUCTIONS[reduction])
+
+
+@rule(aten.binary_cross_entropy_with_logits)
+def with_logits(x: Array, target: Array, weight: Any, pos_weight: Any, reduction: int) -> Array:
+    how = _REDUCTIONS[reduction]
+    return F.binary_cross_entropy_with_logits(x, target, weight, reduction=how, pos_weight=pos_weight)
+
+
+rule(aten.mse_loss)(lambda x, target, how: F.mse_loss(x, target, reduction=_REDUCTIONS[how]))
+rule(aten.l1_loss)(lambda x, target, how: F.l1_loss(x, target, reduction=_REDUCTIONS[how]))
+rule(aten.huber_loss)(lambda x, target, how, delta: F.huber_loss(x, target, _REDUCTIONS[how], delta))
+rule(aten.smooth_l1_loss)(
+    lambda x, y, how, beta: F.smooth_l1_loss(x, y, reduction=_REDUCTIONS[how], beta=beta)
+)
+rule(aten.kl_div)(lambda x, y, how, **options: F.kl_div(x, y, reduction=_REDUCTIONS[how], **options))
