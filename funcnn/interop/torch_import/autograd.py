@@ -14,7 +14,7 @@ from jax import Array
 
 from funcnn.interop.torch_import import context
 from funcnn.interop.torch_import.cells import Cell, without_gradient
-from funcnn.interop.torch_import.dispatch import tracing
+from funcnn.interop.torch_import.dispatch import Dispatcher, tracing
 from funcnn.interop.torch_import.dtypes import jax_dtype, to_array
 from funcnn.interop.torch_import.errors import refusal
 from funcnn.interop.torch_import.schemas import map_tensors, tensors_in
@@ -25,7 +25,8 @@ def attach_backward(tensor: Traced) -> None:
     """Gives a result of a custom Function the gradient that the Function defines, once."""
     node, position = tensor.grad_fn, tensor.output_nr
     results = node.metadata.setdefault("results", {})
-    if position in results:
+    # While `to_save` is set, `Function.apply` has not returned yet.
+    if position in results or getattr(node, "to_save", None) is not None:
         return
     function = getattr(node, "_forward_cls", None)
     if function is None or function is torch.utils.checkpoint.CheckpointFunction:
@@ -36,8 +37,9 @@ def attach_backward(tensor: Traced) -> None:
     results[position] = tensor.cell
     value = without_gradient(to_array(tensor.cell.read()))
     inputs = [_input(*edge) for edge in node.next_functions if edge[0] is not None]
-    kept = {"saved_tensors": node.saved_tensors, **vars(node)}
-    saved = [without_gradient(to_array(cell_of(each).read())) for each in tensors_in(kept)]
+    with Dispatcher().pushed():  # unpacking a saved result detaches it
+        kept = {"saved_tensors": node.saved_tensors, **vars(node)}
+    saved = [without_gradient(to_array(_cell(each).read())) for each in tensors_in(kept)]
     backward = _Backward(function, node, position, map_tensors(Spec.of, kept), inputs)
 
     @jax.custom_vjp
@@ -46,6 +48,10 @@ def attach_backward(tensor: Traced) -> None:
 
     result.defvjp(lambda value, _, saved: (value, saved), lambda saved, g: (None, backward(saved, g), None))
     tensor.cell = results[position] = Cell(result(value, inputs, saved), tensor.stride(), True)
+
+
+def _cell(tensor: torch.Tensor) -> Any:
+    return tensor.cell if isinstance(tensor, Traced) else cell_of(tensor)
 
 
 def _input(node: Any, position: int) -> Array:

@@ -104,7 +104,7 @@ class Dispatcher(TorchDispatchMode):
         given = dict(zip(facts.names, args, strict=False)) | kwargs
         targets = [given[name] for name in facts.written]
         inputs = {name: value for name, value in kwargs.items() if name not in facts.written}
-        result = self._run(facts.functional, args, inputs)
+        result = self._run(facts.functional, (*args, *facts.defaults[len(args) :]), inputs)
         for target, source in zip(tensors_in(targets), tensors_in(result), strict=True):
             resized = source.shape != target.shape and facts.written[0] in kwargs
             if resized or torch.Tag.inplace_view in op.tags:
@@ -199,18 +199,19 @@ def _specs(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
 
     # As funcnn's layers do, compute in the input's dtype when parameters are kept in another.
-    def alike(tensor: torch.Tensor) -> torch.Tensor:
-        dtype = floats[0] if tensor.is_floating_point() else tensor.dtype
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+    alike = map_tensors(lambda t: _on_meta(t).to(floats[0] if t.is_floating_point() else t.dtype), args)
+    return infer(op, alike, kwargs)
 
-    return infer(op, map_tensors(alike, args), kwargs)
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _promoted(specs: Any, args: Any) -> Any:
     dtype = tensors_in(specs, Spec)[0].dtype
     if dtype == torch.bool:
         compares = len(args) > 1 and isinstance(args[1], torch.Tensor | int | float)
-        dtype = torch.result_type(*args[:2]) if compares else args[0].dtype
+        dtype = torch.result_type(*map_tensors(_on_meta, args[:2])) if compares else args[0].dtype
     return jax_dtype(dtype)
 
 
@@ -225,10 +226,8 @@ def _conform(value: Any, spec: Spec, op: Any) -> Array:
 
 def _write(target: torch.Tensor, value: Any, from_input: bool) -> None:
     cell = cell_of(target)
-    if isinstance(value, torch.Tensor):
-        value = value.to(target.dtype)
-    else:
-        value = value.astype(jax_dtype(target.dtype))
+    is_constant = isinstance(value, torch.Tensor)
+    value = value.to(target.dtype) if is_constant else value.astype(jax_dtype(target.dtype))
     if not torch.is_grad_enabled() and target.requires_grad:
         value = with_gradient_of(to_array(cell.read()), to_array(value))
     cell.write(value)

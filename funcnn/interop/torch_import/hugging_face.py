@@ -37,9 +37,9 @@ def prepare(stand_in: torch.nn.Module) -> None:
     config = getattr(own.get("config"), "__dict__", {})
     if "_is_expert_parallel" in own:
         config["_experts_implementation_internal"] = "grouped_mm"
-    if config.get("_attn_implementation_internal") not in (None, "eager", "sdpa") and _is_theirs(stand_in):
-        if any(word in config["_attn_implementation_internal"] for word in ("flash", "flex")):
-            config["_attn_implementation_internal"] = "sdpa"
+    attention = config.get("_attn_implementation_internal") or ""
+    if "flash" in attention or "flex" in attention:
+        config["_attn_implementation_internal"] = "sdpa"
     for name in ("_mask_hidden_states", "_mask_input_features"):
         method = getattr(type(stand_in), name, None)
         if method is not None and "_compute_mask_indices" in method.__code__.co_names:

@@ -36,7 +36,7 @@ def rule(*operators: Any, promote: bool = False) -> Callable[[Function], Functio
     """Registers a JAX function for some overloads, or for all of an operator's that have no rule of their own.
 
     It gets every positional argument of the schema, and the keyword-only ones that are not at their defaults,
-    less those about devices and memory. Tensors come as arrays, and dtypes as JAX's. With a keyword-only
+    less those about devices and memory. Tensors come as arrays, and dtypes as JAX's. With a required
     parameter `out`, it also gets the `jax.ShapeDtypeStruct` of each result. PyTorch has checked the arguments,
     and the results are cast to its dtypes. The in-place and `out=` forms need no rule.
 
@@ -45,7 +45,7 @@ def rule(*operators: Any, promote: bool = False) -> Callable[[Function], Functio
 
     def register(function: Function) -> Function:
         parameter = inspect.signature(function).parameters.get("out")
-        takes_out = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+        takes_out = parameter is not None and parameter.default is parameter.empty
         RULES.update(dict.fromkeys(map(_key, operators), Rule(function, promote, takes_out)))
         return function
 

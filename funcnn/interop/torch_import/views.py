@@ -56,7 +56,8 @@ def become(target: Any, source: Traced) -> None:
         raise refusal(
             "forward reshapes a parameter, buffer or outside tensor in place.", "Make a new tensor."
         )
-    torch._C.TensorBase.data.__set__(target, source)
+    with torch._C._DisableTorchDispatch():
+        torch._C.TensorBase.data.__set__(target, source)
     target.cell = source.cell
 
 

@@ -1,0 +1,139 @@
+"""A tiny random model of any transformers architecture, with inputs, made by guessing from names."""
+
+import contextlib
+import inspect
+import re
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+MOST_PARAMETERS = 6_000_000
+BATCH, LENGTH, VOCABULARY = 2, 12, 96
+
+# The first pattern that matches a field's name gives its largest value.
+SIZES = {
+    r".*vocab_size.*": VOCABULARY,
+    r"(num|n)_(\w+_)?(key_value|kv)_heads|.*(num|n)_(\w+_)?heads?|.*attention_heads": 2,
+    r".*(head_dim|head_size)|d_head|d_kv|kv_channels|dim_head": 16,
+    r"(num|n)_(\w+_)?(layers?|blocks)|\w*(coder|hidden)_layers|depth": 2,
+    r".*experts_per_tok\w*|moe_topk|moe_k|top_k_experts": 2,
+    r".*(num|n)_(local_|routed_)?experts": 4,
+    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
+    r".*(intermediate|ffn|mlp|inner|feedforward|ff)_?(hidden_)?(size|dim)\w*|d_ff|dff|d_inner|n_inner|dim_ff": 48,
+    r".*(hidden|embed|embedding|projection|proj|emb|model)_(size|dims?)|d_model|n_embd|dim|d_embed|.*_width": 32,
+    r".*lora_rank|.*(state_size|d_state)|.*chunk_size|num_conv_pos_embeddings": 8,
+    r"num_conv_pos_embedding_groups": 2,
+    r"rotary_dim|num_queries": 8,
+    r"max_source_positions|max_target_positions": 24,
+    r"max_position_embeddings|n_positions": 512,
+    r"sliding_window|local_attention": 8,
+    r"window_size": 2,
+}
+LISTS = {r"hidden_sizes|conv_dim|embed_dims?": 32, r"depths": 1, r"num_(attention_)?heads": 2}
+
+
+def model_types():
+    return sorted(MODEL_MAPPING_NAMES)
+
+
+def build(model_type, head=None, **changes):
+    """`(module, inputs)` for the first guess that runs in PyTorch. Raises the first failure if none does."""
+    name = head or MODEL_MAPPING_NAMES[model_type]
+    cls = getattr(transformers, name if isinstance(name, str) else name[0])
+    failures = []
+    for keep in ((), ("head",), ("layer", "depth"), ("hidden_sizes", "heads", "head_dim", "vocab")):
+        try:
+            default = transformers.CONFIG_MAPPING[model_type]()
+            config = type(default)(**shrunk(default, keep) | changes)
+            with torch.device("meta"):
+                count = sum(p.numel() for p in cls(config).parameters())
+            if count > MOST_PARAMETERS:
+                raise ValueError(f"{count:,} parameters")
+            torch.manual_seed(0)
+            module = perturbed(cls(config).float().eval())
+        except Exception as error:
+            failures.append(error)
+            continue
+        for inputs in guesses(module):
+            try:
+                with torch.no_grad():
+                    module(**inputs)
+                return module, inputs
+            except Exception as error:
+                failures.append(error)
+    raise failures[0] if failures else ValueError("no input is known")
+
+
+def shrunk(config, keep):
+    """The fields to change. Those whose names hold a word of `keep` stay."""
+    changes = {}
+    fields = vars(config)
+    for name, value in fields.items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            stated = {"model_type": value.model_type} if value.model_type else {}
+            with contextlib.suppress(Exception):
+                stated = type(value)(**shrunk(value, keep)).to_dict() | stated
+            changes[name] = stated
+        elif any(word in name for word in keep) or isinstance(value, bool):
+            continue
+        elif isinstance(value, int) and re.fullmatch(r".*_(token_id|token_index|index)", name):
+            changes[name] = value if value < VOCABULARY else VOCABULARY - 1 - len(name) % 7
+        elif isinstance(value, int) and (size := _largest(SIZES, name)):
+            changes[name] = min(value, size)
+        elif isinstance(value, list | tuple) and (size := _largest(LISTS, name)):
+            changes[name] = [min(item, size) for item in value]
+    layers = getattr(config, "num_hidden_layers", None)
+    if layers and layers > 2 and "layer" not in keep:
+        for name, value in fields.items():
+            if isinstance(value, list) and len(value) == layers and name not in changes:
+                changes[name] = [value[0], next((item for item in value if item != value[0]), value[0])]
+    if isinstance(fields.get("image_size"), int) and isinstance(fields.get("patch_size"), int):
+        changes["image_size"] = min(config.image_size, config.patch_size * (16 if "depths" in fields else 4))
+    return changes
+
+
+def _largest(table, name):
+    return next((size for pattern, size in table.items() if re.fullmatch(pattern, name)), None)
+
+
+def perturbed(module):
+    """Moves parameters off the zeros and ones that they start at, where a mistake would not show."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.is_floating_point():
+                parameter.add_(0.03 * torch.randn_like(parameter))
+    return module
+
+
+def guesses(module):
+    """Sets of inputs, the fullest first."""
+    names = inspect.signature(module.forward).parameters
+    config = module.config
+
+    def setting(part, *fields, default):
+        holders = (getattr(config, part, None), config)
+        values = (getattr(holder, field, None) for holder in holders for field in fields)
+        return next((value for value in values if value), default)
+
+    ids = torch.randint(3, VOCABULARY - 8, (BATCH, LENGTH))
+    mask = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 3]])).long()
+    size = setting("vision_config", "image_size", default=64)
+    size = [min(side, 224) for side in (size if isinstance(size, list | tuple) else (size, size))][-2:]
+    channels = setting("vision_config", "num_channels", default=3)
+    bins = setting("audio_config", "num_mel_bins", "feature_size", "input_feat_per_channel", default=80)
+    frames = setting("vision_config", "num_frames", default=2)
+    text = {"input_ids": ids, "attention_mask": mask}
+    others = [
+        {"pixel_values": torch.randn(BATCH, channels, *size)},
+        {"pixel_values": torch.randn(BATCH, frames, channels, *size)},
+        {"input_values": torch.randn(BATCH, 4000)},
+        {"input_values": torch.randn(BATCH, 1, 4000)},
+        {"input_features": torch.randn(BATCH, bins, 48)},
+        {"input_features": torch.randn(BATCH, 48, bins)},
+        {"input_features": torch.randn(BATCH, 48, 2 * bins)},
+    ]
+    decoder = {"decoder_input_ids": ids[:, :7]}
+    for inputs in [*(text | other for other in others), text, {"input_ids": ids}, *others]:
+        if inputs.keys() <= names.keys():
+            yield inputs | (decoder if "decoder_input_ids" in names else {})
