@@ -4,6 +4,7 @@ A Function's `forward` runs under `no_grad`, so its results carry no gradient. A
 while tracing, so a tensor with a `grad_fn` is such a result, and gets its gradient when it is first read.
 """
 
+import traceback
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,8 +26,7 @@ def attach_backward(tensor: Traced) -> None:
     """Gives a result of a custom Function the gradient that the Function defines, once."""
     node, position = tensor.grad_fn, tensor.output_nr
     results = node.metadata.setdefault("results", {})
-    # While `to_save` is set, `Function.apply` has not returned yet.
-    if position in results or getattr(node, "to_save", None) is not None:
+    if position in results or _is_being_saved():
         return
     function = getattr(node, "_forward_cls", None)
     if function is None or function is torch.utils.checkpoint.CheckpointFunction:
@@ -48,6 +48,13 @@ def attach_backward(tensor: Traced) -> None:
 
     result.defvjp(lambda value, _, saved: (value, saved), lambda saved, g: (None, backward(saved, g), None))
     tensor.cell = results[position] = Cell(result(value, inputs, saved), tensor.stride(), True)
+
+
+def _is_being_saved() -> bool:
+    """Whether the reader is `Function.apply` itself, which has not finished its node yet."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    reader = next(frame for frame in frames if not frame.f_globals["__name__"].startswith("funcnn."))
+    return reader.f_code is torch.autograd.Function.apply.__code__
 
 
 def _cell(tensor: torch.Tensor) -> Any:
