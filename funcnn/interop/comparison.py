@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
@@ -81,7 +82,8 @@ def compare(
         if not ours[call.name]:
             continue
         value = ours[call.name].pop(0)
-        errors[label], shapes[label] = _error(value, call.output), _shapes(value, call.output)
+        errors[label] = _error(value, call.output, broadcast=label != _OUTPUT)
+        shapes[label] = _shapes(value, call.output)
         if first_bad is None and not errors[label] <= tolerance:
             first_bad = label
             verdict = _verdict(label, _error_alone(model, params, state, call), tolerance)
@@ -147,18 +149,31 @@ def _arrays(output: Any) -> list[np.ndarray]:
     return [np.asarray(x, np.float64) for x in jax.tree.leaves(_plain(output)) if hasattr(x, "shape")]
 
 
-def _error(ours: Any, theirs: Any) -> float:
-    """The largest relative error among the arrays that both outputs have. Other shapes give infinity."""
+def _error(ours: Any, theirs: Any, broadcast: bool = True) -> float:
+    """The largest relative error among the arrays that both outputs have. Other shapes give infinity.
+
+    With `broadcast`, one side may leave out leading dimensions along which the other repeats it.
+    """
     if isinstance(ours, Mapping) and isinstance(theirs, Mapping) and (shared := ours.keys() & theirs.keys()):
-        return max(_error(ours[name], theirs[name]) for name in shared)
+        return max(_error(ours[name], theirs[name], broadcast) for name in shared)
     worst = 0.0
     for actual, expected in zip(_arrays(ours), _arrays(theirs), strict=False):
+        if broadcast and _repeats(actual.shape, expected.shape):
+            actual, expected = np.broadcast_arrays(actual, expected)
         finite = np.isfinite(expected)
         if actual.shape != expected.shape or not np.array_equal(actual[~finite], expected[~finite], True):
             return math.inf
         gap = np.linalg.norm(actual[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) or 1.0)
         worst = max(worst, math.inf if np.isnan(gap) else float(gap))
     return worst if bool(_arrays(ours)) == bool(_arrays(theirs)) else math.inf
+
+
+def _repeats(*shapes: tuple[int, ...]) -> bool:
+    """Whether one shape ends in the other, without their leading ones."""
+    short, long = sorted(
+        (tuple(itertools.dropwhile(lambda size: size == 1, shape)) for shape in shapes), key=len
+    )
+    return long[len(long) - len(short) :] == short
 
 
 def _shapes(ours: Any, theirs: Any) -> str:

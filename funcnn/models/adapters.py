@@ -1,130 +1,207 @@
 """LoRA adapters as files of their own, in peft's layout."""
 
-import dataclasses
-import math
+import functools
 import os
-import re
+import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Sharding
 
 from funcnn import checkpoint
-from funcnn.checkpoint.export import plan_tensors, write_weights
-from funcnn.checkpoint.files import json_bytes, local_path, read_json
+from funcnn.checkpoint.export import Tensor, plan_tensors, write_weights
+from funcnn.checkpoint.files import json_bytes, local_path
+from funcnn.checkpoint.sources import steady
 from funcnn.core import Module
 from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing
-from funcnn.core.slots import entries
-from funcnn.layers.lora import LoRA, adapters_of, lora
-from funcnn.models.config import Config, read_options
+from funcnn.core.scope import gather
+from funcnn.core.slots import Slot, entries, slots
+from funcnn.layers import Embedding, Linear, MultiheadAttention
+from funcnn.layers.lora import LoRA, adapter_slots, adapters_of, lacking, lora, owning
+from funcnn.layers.ties import untie
+from funcnn.models.adapter_config import ADAPTER_CONFIG, Options, describe, read_options
+from funcnn.models.config import Config
+from funcnn.models.keys import renamer
+from funcnn.models.registry import UNKNOWN, family_of
 from funcnn.sharding import Plan
 
-_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
-_FACTORS = (".lora_A.weight", ".lora_B.weight")
-# peft's variants of LoRA, each of which computes something else.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "monteclora_config",
-)
+_A, _B = "lora_A.weight", "lora_B.weight"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    lora_alpha: float = 8.0
-    lora_dropout: float = 0.0
-    alpha_pattern: dict | None = None
-    use_rslora: bool = False
-    init_lora_weights: bool | str = True
-    modules_to_save: list | None = None
-    ensure_weight_tying: bool = False
+def save_adapter(
+    folder: str | os.PathLike[str], model: Module, params: Tree, state: Tree | None = None
+) -> None:
+    """Writes what the model adds to its base, for `peft.PeftModel.from_pretrained` or `load_adapter`.
 
-    def alpha(self, name: str, rank: int) -> float:
-        special = (self.alpha_pattern or {}).items()
-        alpha = next(
-            (value for key, value in special if re.fullmatch(rf"(.*\.)?({key})", name)), self.lora_alpha
-        )
-        return alpha * math.sqrt(rank) if self.use_rslora else alpha
-
-
-def save_adapter(folder: str | os.PathLike[str], model: Module, params: Tree) -> None:
-    """Writes the adapters alone, for `peft.PeftModel.from_pretrained` or `load_adapter`.
-
-    Layers that train beside the adapters (`fn.lora`'s `trainable=`) are saved whole, as peft's `modules_to_save`.
+    That is the adapters, every other parameter that trains, whatever the base's checkpoint lacks, and the
+    buffers. With several processes, all of them must call this.
 
     Args:
         folder: Where `adapter_model.safetensors` and `adapter_config.json` go.
         model: A model from `fn.lora`.
         params: Its parameters.
+        state: Its buffers, unless it has none or `fn.eval_mode` keeps them from changing.
     """
-    adapters = adapters_of(model)
+    adapters, layers = adapters_of(model), _layers(model)
     if not adapters:
         raise ValueError(
             f"this {type(model).__name__} has no adapters. Pass the model that fn.lora returned."
         )
-    keys = [key for key, slot, _ in entries(model) if slot.is_param and slot.leaf.trainable]
-    whole = sorted({key.rpartition(".")[0] for key in keys if not key.endswith(_FACTORS)})
-    if both := [name for name in whole if any(f"{adapted}.".startswith(f"{name}.") for adapted in adapters)]:
-        raise ValueError(
-            f"peft's layout cannot hold both an adapter and other trained parameters of {listing(both, 3)}. "
-            "Use save_pretrained, which merges them."
-        )
+    held = set(adapter_slots(model))
+    if state is None:
+        _check_buffers_fixed(model, held)
+        held = {slot for slot in held if slot.is_param}
+    folder = local_path(folder)
+    _check_base(folder, model, params, adapters, held)
+
+    targets = {_target(name, layers): adapter for name, adapter in adapters.items()}
+    saved = {key for key, slot, _ in entries(model) if slot in held}
+    wrapped, file_key = {*adapters, *targets}, _file_keys(model)
 
     def rename(key: str) -> str | None:
-        saved = key.endswith(_FACTORS) or any(key.startswith(f"{name}.") for name in whole)
-        return _PREFIX + key if saved else None
+        return _PREFIX + _inside(wrapped, key, file_key(key)) if key in saved else None
 
+    tensors = plan_tensors(model, params, state, rename)
+    for name in sorted(targets.keys() - adapters.keys()):
+        rank, width = targets[name].rank, layers[name].embed_dim
+        for factor, shape in ((_A, (rank, width)), (_B, (3 * width, rank))):
+            zeros = functools.partial(np.zeros, shape, np.float32)
+            tensors[f"{_PREFIX}{name}.{factor}"] = Tensor(shape, np.dtype(np.float32), zeros)
+
+    def file_name(layer: str) -> str:
+        return file_key(f"{layer}.weight").removesuffix(".weight")
+
+    whole = [file_name(name) for name in _whole(model, saved, wrapped, layers)]
+    values = describe(model, {file_name(name): one for name, one in targets.items()}, layers, whole)
     write_weights(
-        local_path(folder) / "adapter_model.safetensors",
-        plan_tensors(model, params, None, rename),
-        companions=lambda _: {_CONFIG: json_bytes(_describe(model, adapters, whole))},
-        rivals=["adapter_model.bin"],
+        folder / _WEIGHTS[0],
+        tensors,
+        companions=lambda _: {ADAPTER_CONFIG: json_bytes(values)},
+        rivals=_WEIGHTS[1:],
     )
 
 
-def _describe(model: Module, adapters: dict[str, LoRA], whole: list[str]) -> dict[str, Any]:
-    first = next(iter(adapters.values()))
-    others = [name for path, _ in walk(model) for name in layer_names(path) if name not in adapters]
-    # peft takes a listed name for the end of a longer one too, but matches a pattern whole.
-    ambiguous = any(name.endswith(tuple(f".{target}" for target in adapters)) for name in others)
-    exact = {f"^{re.escape(name)}": adapter for name, adapter in adapters.items()}
-    values = {
-        "peft_type": "LORA",
-        "r": first.rank,
-        "lora_alpha": first.alpha,
-        "lora_dropout": first.lora_dropout.p,
-        "rank_pattern": {name: one.rank for name, one in exact.items() if one.rank != first.rank},
-        "alpha_pattern": {name: one.alpha for name, one in exact.items() if one.alpha != first.alpha},
-        "target_modules": "|".join(exact) if ambiguous else list(adapters),
-        "modules_to_save": whole or None,
-        "fan_in_fan_out": first.module.transposed,
-        "bias": "none",
-        "inference_mode": True,
-    }
+def _layers(model: Module) -> dict[str, Any]:
+    """Each layer by name, without its wrappers."""
+    return {name: layer for path, layer in walk(model) for name in layer_names(path)}
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _family(model: Module) -> Any:
     config = getattr(model, "config", None)
-    if isinstance(config, Config) and config.get("architectures"):
-        values["base_model_name_or_path"] = config.source
-        values["auto_mapping"] = {
-            "base_model_class": config.architectures[0],
-            "parent_library": "transformers",
-        }
-        if hasattr(model, "prefill"):
-            values["task_type"] = "SEQ_2_SEQ_LM" if hasattr(model, "decoder_start_token_id") else "CAUSAL_LM"
-    return values
+    return family_of(config) if isinstance(config, Config) else UNKNOWN
 
 
+def _file_keys(model: Module) -> Callable[[str], str]:
+    """From the model's keys to those of the same model in PyTorch."""
+    family = _family(model)
+
+    def file_key(key: str) -> str:
+        factor = next((end for end in (_A, _B) if key.endswith(end)), "weight")
+        plain = key if factor == "weight" else key.removesuffix(factor) + "weight"
+        name = family.file_key(plain)
+        return name if factor == "weight" else name.removesuffix("weight") + factor
+
+    return file_key
+
+
+def _target(name: str, layers: Mapping[str, Any]) -> str:
+    """The layer that peft must adapt. It would skip an attention's `out_proj`, unless it adapts all of that."""
+    attention = layers[_parent(name)]
+    if not isinstance(attention, MultiheadAttention):
+        return name
+    if attention.in_proj_weight is None:
+        raise ValueError(
+            f"peft would skip the adapter on {name!r}, since it cannot adapt an attention with a kdim or vdim. "
+            "Merge it with fn.merge_lora, or write the whole model with fn.checkpoint.save."
+        )
+    return _parent(name)
+
+
+def _inside(wrapped: Collection[str], key: str, file_key: str) -> str:
+    """`file_key` with the `base_layer` in which peft keeps each layer that it wraps."""
+    parts, names = key.split("."), file_key.split(".")
+    for depth in range(1, len(parts)):
+        if ".".join(parts[:depth]) in wrapped and ".".join(parts[depth:]) not in (_A, _B):
+            names[depth - len(parts) - 1] += ".base_layer"
+    return ".".join(names)
+
+
+def _whole(
+    model: Module, saved: Collection[str], wrapped: Collection[str], layers: Collection[str]
+) -> list[str]:
+    """The layers that can be `modules_to_save`. peft loads any other tensor too, but does not train it."""
+    keys = {key: slot for key, slot, _ in entries(model) if slot.is_param or slot.leaf.persistent}
+    trained = [key for key, slot in keys.items() if slot.is_param and slot.leaf.trainable]
+    whole: list[str] = []
+    for name in sorted({_parent(key) for key in trained if not key.endswith((_A, _B))} - {""}):
+        complete = all(key in saved for key in keys if key.startswith(f"{name}."))
+        nested = any(
+            f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in (*wrapped, *whole)
+        )
+        if complete and not nested and not any(other.endswith(f".{name}") for other in layers):
+            whole.append(name)
+    return whole
+
+
+def _check_buffers_fixed(model: Module, held: Collection[Slot]) -> None:
+    pinned = [path for path, layer in walk(model) if layer._fn_mode.pinned]
+    changing = [
+        slot.name
+        for slot in held
+        if not slot.is_param
+        and not all(any(path[: len(root)] == root for root in pinned) for path in slot.paths)
+    ]
+    if changing:
+        raise ValueError(
+            f"training can change the buffers {listing(sorted(changing), 3)}, so the adapter must hold them. "
+            "Pass the state too: save_adapter(folder, model, params, state)."
+        )
+
+
+def _check_base(
+    folder: Path, model: Module, params: Tree, adapters: Mapping[str, LoRA], held: Collection[Slot]
+) -> None:
+    """Raises if the folder holds another model than the base, since loaders would put the adapter on that."""
+    if not (folder / "config.json").is_file():
+        return
+    try:
+        tensors = checkpoint.read(folder)
+    except FileNotFoundError:
+        return
+    keys = {key: (slot, layer) for key, slot, layer in entries(model)}
+    rename, values = renamer(_family(model), keys), gather(model, params, "params")
+    found = {rename(key): tensor for key, tensor in tensors.items()}
+    if any(key and key.endswith(_A) for key in found):
+        return  # The only weights are an earlier adapter's.
+    for name in adapters:
+        slot, layer = keys[f"{name}.weight".lstrip(".")]
+        if slot in held:
+            continue
+        weight = slot.logical(values[slot.name], layer)
+        stored = next((found[key] for key in slot.keys(layer) if key in found), None)
+        if stored is not None and tuple(stored.shape) == weight.shape:
+            as_loaded = slot.leaf._load(slot.leaf._store(jnp.asarray(np.asarray(stored), weight.dtype)))
+            if jnp.array_equal(np.asarray(as_loaded), weight):
+                continue
+        raise ValueError(
+            f"{folder} holds a model whose {name}.weight is not this adapter's base; it may have the adapter "
+            "merged in. Loaders would apply the adapter to it, so save the adapter in a folder of its own."
+        )
+
+
+@overload
 def load_adapter(
     source: str | os.PathLike[str],
     model: Module,
@@ -132,60 +209,154 @@ def load_adapter(
     *,
     sharding: Plan | Sharding | None = None,
     revision: str | None = None,
-) -> tuple[Any, Tree]:
-    """The model and parameters with the adapters that `save_adapter` or peft wrote.
+) -> tuple[Any, Tree]: ...
+
+
+@overload
+def load_adapter(
+    source: str | os.PathLike[str],
+    model: Module,
+    params: Mapping[str, Any],
+    state: Tree,
+    *,
+    sharding: Plan | Sharding | None = None,
+    revision: str | None = None,
+) -> tuple[Any, Tree, Tree]: ...
+
+
+def load_adapter(
+    source: str | os.PathLike[str],
+    model: Module,
+    params: Mapping[str, Any],
+    state: Tree | None = None,
+    *,
+    sharding: Plan | Sharding | None = None,
+    revision: str | None = None,
+) -> tuple[Any, Tree] | tuple[Any, Tree, Tree]:
+    """The model and parameters with the adapter that `save_adapter` or peft wrote, and the state if given one.
 
     Args:
         source: A folder or a Hub id with `adapter_config.json`.
         model: The base model.
         params: Its parameters.
+        state: Its buffers, which are needed if the adapter holds any.
         sharding: Where the arrays go.
         revision: A branch, tag or commit on the Hub.
     """
-    folder = checkpoint.resolve(source, revision=revision, files=[_CONFIG, "adapter_model.*"], weights=False)
-    values = read_json(folder / _CONFIG, "configuration")
-    Config(values).require(peft_type="LORA", **dict.fromkeys(_VARIANTS), where=_CONFIG)
-    options = read_options(_Options, values, _CONFIG)
-    if options.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise NotImplementedError(
-            f"{_CONFIG} sets init_lora_weights to {options.init_lora_weights!r}, which changes the base weights "
-            "and is not implemented. Have peft convert the adapter to plain LoRA."
+    folder = checkpoint.resolve(source, revision=revision, files=[ADAPTER_CONFIG, *_WEIGHTS], weights=False)
+    with steady(folder):
+        options = read_options(folder)
+        path = next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0])
+        stored = checkpoint.read(path)
+    if adapters := adapters_of(model):
+        raise ValueError(f"there is already an adapter on {listing(adapters, 3)}. Call fn.merge_lora first.")
+    tensors, copied, alphas = _translated(model, stored, options)
+    if not alphas:
+        raise ValueError(f"{source} holds no LoRA weights: no key ends in {_A}.")
+    buffers = [key for key, slot, _ in entries(model) if key in tensors and not slot.is_param]
+    if buffers and state is None:
+        raise ValueError(
+            f"the adapter holds the buffers {listing(buffers, 3)}. Pass the state too: "
+            "model, params, state = load_adapter(source, model, params, state)."
         )
-    files = [folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin")]
-    tensors = checkpoint.read(next((file for file in files if file.exists()), files[0]))
-    tensors = {
-        key.removeprefix(_PREFIX).replace(".base_layer.", "."): value for key, value in tensors.items()
-    }
+    if not options.keeps_ties:
+        model, params = untie(model, params, _separated(model, tensors, copied))
+    if absent := [slot.name for slot in lacking(model) if slot.is_param and not _holds(tensors, slot)]:
+        warnings.warn(
+            f"{listing(absent)} start untrained: neither the base nor {source} has them.", stacklevel=2
+        )
 
-    targets = defaultdict(list)
-    for key, tensor in tensors.items():
-        if key.endswith(_FACTORS[0]):
-            name, rank = key.removesuffix(_FACTORS[0]), tensor.shape[0]
-            targets[rank, options.alpha(name, rank)].append(name)
-    if not targets:
-        raise ValueError(f"{source} holds no LoRA weights: no key ends in {_FACTORS[0]}.")
-    base_keys = {key for key, _, _ in entries(model)}
-    trained = [key for key in tensors if key in base_keys]
-    if options.modules_to_save and not options.ensure_weight_tying:
-        _check_ties(model, trained, options.modules_to_save)
-    for (rank, alpha), names in targets.items():
-        model = lora(model, names, rank, alpha, dropout=options.lora_dropout, trainable=trained or None)
+    trained = _trained(model, tensors, copied, options)
+    for (rank, alpha), names in alphas.items():
+        model = lora(
+            model, _among(names), rank, alpha, dropout=options.lora_dropout, trainable=trained or None
+        )
+    table = [slot for slot in slots(model).values() if slot.is_param and _holds(tensors, slot)]
+    model = owning(model, [slot for slot in table if not slot.name.endswith((_A, _B))])
 
-    like = model.init(jax.random.key(0), sharding=sharding, reuse=params), model.init_state(sharding=sharding)
-    kept = sorted(base_keys - tensors.keys())
-    return model, checkpoint.load_state_dict(model, tensors, like=like, ignore=kept)[0]
+    like = model.init(jax.random.key(0), sharding=sharding, reuse=params), state
+    kept = [key for key, _, _ in entries(model) if key not in tensors and not key.endswith((_A, _B))]
+    params, buffers_loaded = checkpoint.load_state_dict(model, tensors, like=like, ignore=kept)
+    return (model, params) if state is None else (model, params, buffers_loaded)
 
 
-def _check_ties(model: Module, saved: Collection[str], whole: Collection[str]) -> None:
-    """Raises if peft trained a copy of a tied weight, which the layers it was tied to never saw."""
-    tied = defaultdict(list)
-    for key, slot, _ in entries(model):
-        if len(slot.paths) > 1:
-            tied[slot.name].append(key)
-    for keys in tied.values():
-        copied = [key for key in keys if key in saved and any(f".{name}." in f".{key}" for name in whole)]
-        if copied and (others := [key for key in keys if key not in saved]):
-            raise ValueError(
-                f"the adapter replaces {listing(copied)} alone, but this model ties it to {listing(others)}. "
-                f'Load the base with config={{"tie_word_embeddings": False}} and ignore={copied!r}.'
+def _among(names: Collection[str]) -> Callable[[Any, str], bool]:
+    return lambda _, name: name in names
+
+
+def _holds(tensors: Collection[str], slot: Slot) -> bool:
+    return any(name in tensors for path in slot.paths for name in layer_names(path))
+
+
+def _translated(
+    model: Module, stored: Mapping[str, Any], options: Options
+) -> tuple[dict[str, Any], set[str], dict[tuple[int, float], set[str]]]:
+    """The tensors under the model's keys, the keys in `modules_to_save`, and the layers by rank and alpha."""
+    layers, file_key = _layers(model), _file_keys(model)
+    linears = [name for name, layer in layers.items() if isinstance(layer, Linear)]
+    keys = [key for key, _, _ in entries(model)]
+    keys += [f"{name}.{factor}".lstrip(".") for name in linears for factor in (_A, _B)]
+    known = {file_key(key): key for key in keys}
+    tensors, copied, alphas = {}, set(), defaultdict(set)
+    for name, tensor in stored.items():
+        name = name.removeprefix(_PREFIX)
+        name = name if name in known else name.replace(".base_layer.", ".")
+        key = known.get(name, name)
+        layer = _parent(_parent(key))
+        if key.endswith((_A, _B, "lora_embedding_A")) and layer not in linears:
+            if isinstance(layers.get(layer), MultiheadAttention) and not np.asarray(tensor).any():
+                continue
+            if layer not in layers:
+                raise ValueError(
+                    f"the adapter is for {layer!r}, which this model lacks. Is it the right base?"
+                )
+            raise NotImplementedError(
+                f"the adapter has {name!r}, but LoRA is implemented only for Linear layers. Have peft merge it."
             )
+        tensors[key] = tensor
+        if options.saves_whole(name):
+            copied.add(key)
+        if key.endswith(_A):
+            target = _parent(_parent(name))
+            if f"{_PREFIX}{_parent(target)}.{_A}" in stored:
+                target = _parent(target)
+            alphas[tensor.shape[0], options.alpha(target, tensor.shape[0])].add(layer)
+    return tensors, copied, alphas
+
+
+def _separated(model: Module, tensors: Mapping[str, Any], copied: Collection[str]) -> list[list[Any]]:
+    """The paths of tied weights that peft trained as copies, grouped by their values."""
+    groups = []
+    for slot in slots(model).values():
+        keys = dict(zip(slot.paths, slot.keys((0,) * len(slot.stack)), strict=True))
+        if len(keys) == 1 or not slot.is_param:
+            continue
+        # Any other key of the file is the value of the original, for all the layers that keep it.
+        originals = [key for key in keys.values() if key in tensors and key not in copied]
+        seen = [np.asarray(tensors[key]) for key in originals[:1]]
+        found: list[list[Any]] = [[] for _ in seen]
+        for path, key in keys.items():
+            if key in copied:
+                value = np.asarray(tensors[key])
+                index = next((i for i, one in enumerate(seen) if np.array_equal(one, value)), len(seen))
+                if index == len(seen):
+                    seen.append(value)
+                    found.append([])
+                found[index].append(path)
+        groups += found[len(originals[:1]) :]
+    return groups
+
+
+def _trained(model: Module, tensors: Collection[str], copied: Collection[str], options: Options) -> list[str]:
+    """The parameters in the file that train. peft also saves frozen layers that map to or from the vocabulary."""
+    layers = _layers(model)
+    size = next((layer.num_embeddings for layer in layers.values() if isinstance(layer, Embedding)), -1)
+
+    def trains(key: str) -> bool:
+        layer = layers[_parent(key)]
+        vocabulary = size in (getattr(layer, "num_embeddings", None), getattr(layer, "out_features", None))
+        return key in copied or not vocabulary or (key.endswith("bias") and options.bias != "none")
+
+    return sorted(
+        {slot.name for key, slot, _ in entries(model) if slot.is_param and key in tensors and trains(key)}
+    )

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from funcnn import init
 from funcnn import layers as nn
 from funcnn.core import Module, Param
-from funcnn.models.config import Config
+from funcnn.models.config import Config, Tracked
 from funcnn.models.family import (
     Attend,
     Family,
@@ -30,7 +30,7 @@ from funcnn.models.family import (
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Tracked):
     vocab_size: int = 30522
     hidden_size: int = 768
     num_hidden_layers: int = 12

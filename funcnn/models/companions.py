@@ -14,7 +14,7 @@ from funcnn.checkpoint.files import CheckpointError, inside, json_bytes, parse_j
 from funcnn.checkpoint.safetensors_file import read_metadata
 from funcnn.core.paths import listing
 from funcnn.models.config import Config
-from funcnn.models.generation import GENERATION_CONFIG
+from funcnn.models.generation_config import GENERATION_CONFIG
 
 CONFIG = "config.json"
 _VOCABULARIES = (

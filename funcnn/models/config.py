@@ -1,4 +1,4 @@
-"""A checkpoint's `config.json`: read-only, hashable, and checked against the options a model declares."""
+"""The reader of configurations: read-only, hashable, type-checked, and aware of which options were used."""
 
 import copy
 import dataclasses
@@ -6,10 +6,10 @@ import json
 import math
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any, TypeVar
 
-Options = TypeVar("Options")
+T = TypeVar("T")
 
 
 class Config(Mapping[str, Any]):
@@ -32,8 +32,12 @@ class Config(Mapping[str, Any]):
         values = json.loads(text)
         identity = json.dumps(values, sort_keys=True)
         vars(self).update(_values=values, _identity=identity, files=dict(files or {}), source=source)
+        # Copies share the record of what has been read, and so does every `Options` read from them.
+        vars(self).update(_aliases={}, _used=set())
 
     def __getitem__(self, name: str) -> Any:
+        name = self._aliases.get(name, name)
+        self._used.add(name)
         return copy.deepcopy(self._values[name])
 
     def __iter__(self) -> Iterator[str]:
@@ -42,8 +46,15 @@ class Config(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._values)
 
+    # A module looks through all its attributes' items, which must not count as reading each option.
+    def items(self) -> ItemsView[str, Any]:
+        return copy.deepcopy(self._values).items()
+
+    def values(self) -> ValuesView[Any]:
+        return copy.deepcopy(self._values).values()
+
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._values:
+        if name.startswith("_") or name not in self:
             raise AttributeError(f"config.json has no option {name!r}.")
         return self[name]
 
@@ -61,15 +72,56 @@ class Config(Mapping[str, Any]):
 
     def with_(self, **changes: Any) -> "Config":
         """A copy with options set."""
-        return Config({**self, **changes}, self.files, self.source)
+        return self._copy(self._values | self._canonical(changes))
 
     def without(self, *names: str) -> "Config":
         """A copy with options removed."""
-        return Config({name: self[name] for name in self if name not in names}, self.files, self.source)
+        gone = self._canonical(dict.fromkeys(names))
+        return self._copy({name: value for name, value in self._values.items() if name not in gone})
 
-    def read(self, options: type[Options]) -> Options:
-        """Fills a dataclass of options. Absent ones keep their default, and a value of the wrong type raises."""
-        return read_options(options, self, "config.json")
+    def with_files(self, files: Mapping[str, bytes]) -> "Config":
+        """A copy with these files added or replaced."""
+        return self._copy(self._values, files=self.files | dict(files))
+
+    def aliased(self, aliases: Mapping[str, str]) -> "Config":
+        """A copy in which each key of `aliases` is another name of an option. It has read nothing yet."""
+        named = self._copy({}, _aliases=dict(aliases), _used=set())
+        return named.with_(**self._values)
+
+    def unread(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that nothing has read from this configuration or a copy of it."""
+        return [name for name in names if self._aliases.get(name, name) not in self._used]
+
+    def _canonical(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        # As in transformers, an alias wins over the option's own name.
+        own = {name: value for name, value in values.items() if name not in self._aliases}
+        return own | {self._aliases[name]: value for name, value in values.items() if name not in own}
+
+    def _copy(self, values: Mapping[str, Any], **changes: Any) -> "Config":
+        config = Config(values, self.files, self.source)
+        vars(config).update({"_aliases": self._aliases, "_used": self._used} | changes)
+        return config
+
+    def read(self, options: type[T], where: str = "config.json") -> T:
+        """Fills a dataclass of options. Absent ones keep their default, and a value of the wrong type raises.
+
+        A plain `int` is a size, so it must be 1 or more, or the field's `metadata["least"]`.
+        """
+        kinds = typing.get_type_hints(options)
+        found = {}
+        for field in dataclasses.fields(options):  # type: ignore[arg-type]
+            if field.name in self._values:
+                name, least = f"{field.name} in {where}", field.metadata.get("least", 1)
+                value = copy.deepcopy(self._values[field.name])
+                found[field.name] = _checked(value, kinds[field.name], name, least)
+            elif field.default is dataclasses.MISSING:
+                raise ValueError(f"expected {where} to set {field.name}, but it does not.")
+        result = options(**found)
+        if isinstance(result, Tracked):
+            vars(result)["_used"] = self._used
+        else:
+            self._used.update(kinds)
+        return result
 
     def require(self, *, where: str = "config.json", **implemented: Any) -> None:
         """Raises if one of these options is set to anything but the value that the model implements."""
@@ -85,29 +137,23 @@ class Config(Mapping[str, Any]):
     def num_labels(self) -> int:
         """The number of classes of a classification head."""
         labels = self.read(_Labels)
-        return len(labels.id2label) if labels.id2label else labels.num_labels
+        return labels.num_labels if "num_labels" in self or not labels.id2label else len(labels.id2label)
+
+
+class Tracked:
+    """The base of a dataclass of options, each of which counts as read only when something looks at it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        used = object.__getattribute__(self, "__dict__").get("_used")
+        if used is not None:
+            used.add(name)
+        return object.__getattribute__(self, name)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Labels:
     id2label: dict | None = None
     num_labels: int = 2
-
-
-def read_options(options: type[Options], values: Mapping[str, Any], where: str) -> Options:
-    """An instance of the dataclass `options` from the entries of `values` that it names.
-
-    A plain `int` is a size, so it must be 1 or more, or the field's `metadata["least"]`.
-    """
-    kinds = typing.get_type_hints(options)
-    found = {}
-    for field in dataclasses.fields(options):  # type: ignore[arg-type]
-        if field.name in values:
-            name, least = f"{field.name} in {where}", field.metadata.get("least", 1)
-            found[field.name] = _checked(values[field.name], kinds[field.name], name, least)
-        elif field.default is dataclasses.MISSING:
-            raise ValueError(f"expected {where} to set {field.name}, but it does not.")
-    return options(**found)
 
 
 _KINDS = {

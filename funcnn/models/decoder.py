@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -60,11 +62,37 @@ class Decoder(Module):
         attention_mask: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
     ) -> Array:
-        """From ids of `(batch, length)` to hidden states of `(batch, length, width)`."""
-        batch, length = check_tokens(input_ids, self.max_length)
+        """From ids of `(batch, length)` to hidden states of `(batch, length, width)`.
+
+        Where `position_ids` start again, a new document begins, which sees nothing before it.
+        """
+        batch, length = check_tokens(input_ids, self.max_length if position_ids is None else None)
         mask = padding_mask(attention_mask, (batch, length))
-        positions: Any = jnp.arange(length) if position_ids is None else position_ids
+        if position_ids is None:
+            positions = jnp.arange(length)
+        else:
+            positions = _checked_positions(position_ids, (batch, length), self.max_length)
+            mask = _within_documents(jnp.broadcast_to(positions, (batch, length)), mask)
         return self.run(input_ids, positions, mask, [None] * self.depth)[0]
+
+
+def _checked_positions(position_ids: Any, shape: tuple[int, int], limit: int) -> Array:
+    if np.shape(position_ids) not in (shape, (1, shape[1]), shape[1:]):
+        raise ValueError(f"expected position_ids of the ids' shape {shape}, got {np.shape(position_ids)}.")
+    if not isinstance(position_ids, jax.core.Tracer) and (last := np.asarray(position_ids).max()) >= limit:
+        raise ValueError(f"expected position_ids below {limit}, the most that this model allows, got {last}.")
+    return jnp.asarray(position_ids)
+
+
+def _within_documents(positions: Array, mask: Array | None) -> Array:
+    """`(batch, 1, length, length)`: true where the key is in the query's document and is not padding."""
+    real = jnp.ones(positions.shape, bool) if mask is None else mask[:, 0, 0]
+    # Padding may have any position, so each token is compared with the last real one before it.
+    latest = jax.lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), -1), axis=1)
+    before = jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+    restarts = real & (before >= 0) & (positions <= jnp.take_along_axis(positions, before, axis=1))
+    documents = restarts.cumsum(axis=1)
+    return ((documents[:, :, None] == documents[:, None, :]) & real[:, None, :])[:, None]
 
 
 class WithBody(Module):

@@ -11,9 +11,10 @@ from funcnn.core import Module
 from funcnn.core.containers import Indexed
 from funcnn.core.leaves import Leaf
 from funcnn.core.node import Node, attributes, walk
-from funcnn.core.paths import layer_names
-from funcnn.core.slots import entries
-from funcnn.layers import Identity, Remat, Scan
+from funcnn.core.paths import Tree, layer_names
+from funcnn.core.slots import entries, slots
+from funcnn.layers import Embedding, Identity, Linear, Remat, Scan
+from funcnn.layers.ties import untie
 from funcnn.models import resnet
 from funcnn.models.config import Config
 from funcnn.models.registry import UNKNOWN, family_of
@@ -35,6 +36,25 @@ def named(config: Config, model: Module) -> Config:
         if (config.get("architectures") or [None])[0] in names
         else config.with_(architectures=names[:1])
     )
+
+
+def with_own_output(config: Config, model: Module, params: Tree) -> tuple[Config, Module, Tree]:
+    """The same three, with `tie_word_embeddings` off if an adapter has given the output layer its own weight."""
+    family = family_of(config)
+    build = family.architectures.get((config.get("architectures") or [""])[0])
+    if build is None or _ties_output(model) or not _ties_output(build(config)):
+        return config, model, params
+    config = family.untie(config)
+    # The option may untie more, such as BERT's bias.
+    tied = [set(slot.paths) for slot in slots(model).values() if len(slot.paths) > 1]
+    groups = [slot.paths for slot in slots(build(config)).values()]
+    return config, *untie(model, params, [one for one in groups if any(set(one) < paths for paths in tied)])
+
+
+def _ties_output(model: Module) -> bool:
+    layers = [layer for _, layer in walk(model)]
+    tables = {id(layer.weight) for layer in layers if isinstance(layer, Embedding)}
+    return any(isinstance(layer, Linear) and id(layer.weight) in tables for layer in layers)
 
 
 def differences(config: Config, model: Module) -> list[str]:

@@ -15,8 +15,8 @@ from funcnn.layers.lora import adapters_of, merge_lora
 from funcnn.models import resnet
 from funcnn.models.companions import CONFIG, changes_to, record_of
 from funcnn.models.config import Config
-from funcnn.models.description import differences, named
-from funcnn.models.generation import GENERATION_CONFIG, generation_options
+from funcnn.models.description import differences, named, with_own_output
+from funcnn.models.generation_config import GENERATION_CONFIG, generation_options
 from funcnn.models.registry import family_of
 
 
@@ -52,7 +52,8 @@ def save_pretrained(
         )
     if adapters_of(model):
         model, params = merge_lora(model, params)
-    config, family = named(config, model).without("transformers_weights"), family_of(config)
+    config, model, params = with_own_output(named(config, model), model, params)
+    config, family = config.without("transformers_weights"), family_of(config)
     if family is not resnet.TIMM:
         # transformers casts the weights to the dtype that the configuration names.
         config = config.without("torch_dtype").with_(dtype=_main_dtype(params))

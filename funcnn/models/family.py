@@ -39,6 +39,11 @@ class Family:
         optional: Globs of the keys that start afresh, with a warning, when the checkpoint lacks them.
         parallel: `parallelize`'s rules, of which those that match nothing are left out. Or a function that
             gives, by glob of a model's layers, how each one's weight is split.
+        aliases: transformers' other names for options.
+        tokens: The ids of special tokens that a configuration need not name.
+        complete: Spells out defaults that depend on the configuration as it was written.
+        override: Applies a user's changes to a configuration.
+        untie: Sets the configuration of a model whose output layer has a weight of its own.
         adapt: Completes the configuration with what only the tensors show.
         file_key: The checkpoint's name for a key of the model.
         relabel: Sets the number of classes in a configuration.
@@ -53,6 +58,11 @@ class Family:
     parallel: Mapping[str, Any] | Callable[[Module], Mapping[str, PartitionSpec]] = dataclasses.field(
         default_factory=dict
     )
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    complete: Callable[[Config], Config] = lambda config: config
+    override: Callable[[Config, Mapping[str, Any]], Config] = lambda config, changes: config.with_(**changes)
+    untie: Callable[[Config], Config] = lambda config: config.with_(tie_word_embeddings=False)
     adapt: Callable[[Config, Mapping[str, Any]], Config] = lambda config, tensors: config
     file_key: Callable[[str], str] = lambda key: key
     relabel: Callable[[Config, int], Config] = with_labels
@@ -89,10 +99,22 @@ def dense(inputs: int, outputs: int, std: float, bias: bool = True, transposed: 
     return layer.with_(weight=weight, bias=Param((outputs,), init.zeros) if bias else None)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Scaled:
+    """Another initialiser's values times `factor`."""
+
+    draw: Callable[..., Array]
+    factor: float
+
+    def __call__(self, *arguments: Any) -> Array:
+        return self.draw(*arguments) * self.factor
+
+
 def table(rows: int, width: int, std: float, padding_idx: int | None = None) -> nn.Embedding:
-    """An `Embedding` that starts with a deviation of `std`."""
+    """An `Embedding` that starts with a deviation of `std`, and with zeros in its padding row."""
     layer = nn.Embedding(rows, width, padding_idx)
-    return layer.with_(weight=Param((rows, width), init.normal(0.0, std)))
+    draw = init.normal(0.0, std) if padding_idx is None else _Scaled(layer.weight.init, std)
+    return layer.with_(weight=Param((rows, width), draw))
 
 
 def output_layer(embedding: nn.Embedding, tied: bool, std: float, bias: bool = False) -> nn.Linear:

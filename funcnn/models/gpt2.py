@@ -13,13 +13,13 @@ from jax.typing import ArrayLike
 from funcnn import layers as nn
 from funcnn.core import Module
 from funcnn.models.cache import KVCache
-from funcnn.models.config import Config
+from funcnn.models.config import Config, Tracked
 from funcnn.models.decoder import Caches, CausalAttend, CausalLM, Decoder, SequenceClassifier
 from funcnn.models.family import Family, activation, dense, head_width, output_layer, split_heads, table
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Tracked):
     vocab_size: int = 50257
     n_positions: int = 1024
     n_embd: int = 768
@@ -137,6 +137,13 @@ FAMILY = Family(
     prefix="transformer",
     spare=("*.attn.bias", "*.attn.masked_bias", "lm_head.*", "score.*", "multiple_choice_head.*"),
     head=("score.*",),
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+    tokens={"bos_token_id": 50256, "eos_token_id": 50256},
     parallel={
         "*.wte": "vocab",
         "*.c_attn": ("column", 3),

@@ -11,14 +11,14 @@ from jax.typing import ArrayLike
 from funcnn import layers as nn
 from funcnn.core import Module
 from funcnn.models.cache import KVCache
-from funcnn.models.config import Config
+from funcnn.models.config import Config, Tracked
 from funcnn.models.decoder import Caches, CausalAttend, CausalLM, Decoder, SequenceClassifier
 from funcnn.models.family import Family, activation, dense, head_width, output_layer, split_heads, table
-from funcnn.models.rope import Rotary
+from funcnn.models.rope import Rotary, with_rope_changes
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Tracked):
     model_type: str = "llama"
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -59,14 +59,20 @@ class Options:
 # Where the relatives' defaults differ from Llama's.
 _DEFAULTS = {
     "mistral": {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
-    "qwen2": {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768},
+    "qwen2": {
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32768,
+    },
 }
 
 
 def _options(config: Config) -> Options:
-    c = Config({**_DEFAULTS.get(config.get("model_type", ""), {}), **config}).read(Options)
-    # The relatives have fixed biases, and transformers does not read these two options for them.
-    return c if c.model_type == "llama" else dataclasses.replace(c, attention_bias=False, mlp_bias=False)
+    defaults = _DEFAULTS.get(config.get("model_type", ""), {})
+    return config.with_(**{name: value for name, value in defaults.items() if name not in config}).read(
+        Options
+    )
 
 
 class Attention(Module):
@@ -75,28 +81,33 @@ class Attention(Module):
         if heads % groups:
             raise ValueError(f"expected num_key_value_heads to divide the {heads} query heads, got {groups}.")
         self.head_dim = c.head_dim or head_width(c.hidden_size, heads)
-        std, bias = c.initializer_range, c.attention_bias or c.model_type == "qwen2"
+        # The relatives have fixed biases, and transformers does not read the option for them.
+        optional = c.model_type == "llama" and c.attention_bias
+        std, bias = c.initializer_range, optional or c.model_type == "qwen2"
         self.q_proj = dense(c.hidden_size, heads * self.head_dim, std, bias)
         self.k_proj = dense(c.hidden_size, groups * self.head_dim, std, bias)
         self.v_proj = dense(c.hidden_size, groups * self.head_dim, std, bias)
         self.rotary = rotary
         self.attend = CausalAttend(c.attention_dropout, window=c.window(index))
-        self.o_proj = dense(heads * self.head_dim, c.hidden_size, std, c.attention_bias)
+        self.o_proj = dense(heads * self.head_dim, c.hidden_size, std, optional)
 
     def forward(
         self, x: Array, positions: Array, mask: Array | None, cache: KVCache | None
     ) -> tuple[Array, KVCache | None]:
         q, k, v = (split_heads(layer(x), self.head_dim) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        y, cache = self.attend(self.rotary(q, positions), self.rotary(k, positions), v, mask, cache)
+        y, cache = self.attend(
+            self.rotary(q, positions, mask), self.rotary(k, positions, mask), v, mask, cache
+        )
         return self.o_proj(y), cache
 
 
 class MLP(Module):
     def __init__(self, c: Options) -> None:
-        self.gate_proj = dense(c.hidden_size, c.intermediate_size, c.initializer_range, c.mlp_bias)
-        self.up_proj = dense(c.hidden_size, c.intermediate_size, c.initializer_range, c.mlp_bias)
+        bias = c.model_type == "llama" and c.mlp_bias
+        self.gate_proj = dense(c.hidden_size, c.intermediate_size, c.initializer_range, bias)
+        self.up_proj = dense(c.hidden_size, c.intermediate_size, c.initializer_range, bias)
         self.act_fn = activation(c.hidden_act)
-        self.down_proj = dense(c.intermediate_size, c.hidden_size, c.initializer_range, c.mlp_bias)
+        self.down_proj = dense(c.intermediate_size, c.hidden_size, c.initializer_range, bias)
 
     def forward(self, x: Array) -> Array:
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
@@ -172,6 +183,8 @@ def family(name: str) -> Family:
         prefix="model",
         spare=("*.rotary_emb.inv_freq", "lm_head.*", "score.*"),
         head=("score.*",),
+        tokens={} if name == "Qwen2" else {"bos_token_id": 1, "eos_token_id": 2},
+        override=with_rope_changes,
         parallel={
             **dict.fromkeys(("*.embed_tokens", "lm_head"), "vocab"),
             **dict.fromkeys(("*.q_proj", "*.k_proj", "*.v_proj", "*.gate_proj", "*.up_proj"), "column"),

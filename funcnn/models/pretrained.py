@@ -1,10 +1,9 @@
 """From a transformers or timm folder to a model and its arrays."""
 
-import json
+import contextlib
 import os
-import re
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,26 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
 from funcnn import checkpoint
-from funcnn.checkpoint.files import local_path, parse_json, read_json
+from funcnn.checkpoint.files import local_path, read_json
+from funcnn.checkpoint.sources import steady
 from funcnn.core import Module, replace
 from funcnn.core.node import walk
-from funcnn.core.paths import Tree, layer_names, listing, matches
-from funcnn.core.slots import entries
+from funcnn.core.paths import Tree, layer_names, listing, suggestion
+from funcnn.core.slots import entries, slots
+from funcnn.layers.lora import loaded
+from funcnn.models.adapter_config import ADAPTER_CONFIG, read_options
+from funcnn.models.adapters import load_adapter
 from funcnn.models.companions import COMPANIONS, read_companions
 from funcnn.models.config import Config
 from funcnn.models.family import Family
-from funcnn.models.generation import GENERATION_CONFIG, generation_options
-from funcnn.models.registry import Architecture, choose, family_of
+from funcnn.models.generation_config import generation_options, with_generation_options
+from funcnn.models.keys import matching, renamer
+from funcnn.models.registry import Architecture, choose, family_of, standardized
 from funcnn.sharding import Plan, parallelize
+from funcnn.sharding.meshes import axis_names
 
-_WRAPPED = re.compile(r"^(module\.|_orig_mod\.)+")
+# Options that say what a model's inputs and outputs mean. An export passes them on.
+_DESCRIPTIVE = ("id2label", "label2id", "problem_type", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def from_pretrained(
@@ -45,49 +51,78 @@ def from_pretrained(
     """A pretrained model with its `params` and `state`.
 
     Args:
-        source: A Hub id, or a folder with `config.json` and weights.
+        source: A Hub id, or a folder with `config.json` and weights. A LoRA adapter in it is applied, and an
+            adapter alone is applied to the base that it names.
         sharding: Where the arrays go. A `Plan` whose mesh has a `model` axis makes the model tensor-parallel.
         dtype: The dtype of the parameters. By default float32, whatever the checkpoint holds.
         num_labels: Gives the model a classification head with this many classes. The head is new unless the
             checkpoint has one of that size.
         architecture: A head's name in place of the checkpoint's own, such as `"BertForTokenClassification"`.
             Or your own class, which is called with the `Config`.
-        config: Options that override those of `config.json`.
+        config: Options that override those of `config.json`. One that nothing reads raises.
         ignore: Globs of keys not to load. Those that the model has are initialised.
         revision: A branch, tag or commit on the Hub.
         rng: The key that initialises a new head. By default `jax.random.key(0)`.
     """
-    folder = checkpoint.resolve(source, revision=revision, files=("config.json", *COMPANIONS), weights=False)
-    # Whatever is wrong with the configuration shows before the weights are downloaded.
-    build, chosen = choose(_overridden(_read_config(folder, source), config or {}), architecture, num_labels)
-    model = _built(build, chosen)
-    on_hub = folder != local_path(source)
-    tensors = checkpoint.read(source, revision=folder.name if on_hub else None)
+    files = ("config.json", ADAPTER_CONFIG, *COMPANIONS)
+    folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
+    revision = folder.name if folder != local_path(source) else None
+    adapter = (source, revision) if (folder / ADAPTER_CONFIG).is_file() else None
+    if adapter and not (folder / "config.json").is_file():
+        source, revision = _base_of(folder, source)
+        folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
+        revision = folder.name if folder != local_path(source) else None
+
+    # A snapshot of the Hub only gains files.
+    with contextlib.nullcontext() if revision else steady(folder):
+        # Whatever is wrong with the configuration shows before the weights are downloaded.
+        original, changes = _read_config(folder, source), config or {}
+        build, chosen = choose(_overridden(original, changes), architecture, num_labels)
+        model = _built(build, chosen)
+        _check_read(changes, original, chosen, model)
+        tensors = checkpoint.read(source, revision=revision)
 
     family = family_of(chosen)
     if (adapted := family.adapt(chosen, tensors)) != chosen:
         model = _built(build, adapted)
     if isinstance(sharding, Plan) and "model" in sharding.mesh.axis_names:
         model = _tensor_parallel(model, family, sharding)
+    if isinstance(sharding, Plan):
+        _check_axes(model, sharding)
 
     shapes = {key: slot.leaf.shape for key, slot, _ in entries(model)}
-    rename = _renamer(family, shapes)
+    rename = renamer(family, shapes)
     found = {rename(key): tuple(tensor.shape) for key, tensor in tensors.items()}
     unfit = [key for key, shape in shapes.items() if found.get(key) != shape]
     if num_labels is not None or architecture is not None:
-        fresh = _matching(unfit, family.head)
-    elif fresh := _matching([key for key in unfit if key not in found], family.optional):
+        fresh = matching(unfit, family.head)
+    elif fresh := matching([key for key in unfit if key not in found], family.optional):
         warnings.warn(f"{source} lacks {listing(fresh)}, which start untrained.", stacklevel=2)
+    skipped = fresh + ([ignore] if isinstance(ignore, str) else list(ignore))
     params, state = checkpoint.load_state_dict(
         model,
         tensors,
         sharding=sharding,
         dtype=dtype,
         rename=rename,
-        ignore=fresh + ([ignore] if isinstance(ignore, str) else list(ignore)),
+        ignore=skipped,
         rng=jax.random.key(0) if rng is None else rng,
     )
-    return model, params, state
+    given = found.keys() - matching([key for key in found if key], skipped)
+    unfilled = [slot.keys(layer) for key, slot, layer in entries(model) if matching([key], skipped)]
+    model = loaded(model, {key for keys in unfilled if given.isdisjoint(keys) for key in keys})
+    if adapter is None:
+        return model, params, state
+    return load_adapter(adapter[0], model, params, state, sharding=sharding, revision=adapter[1])
+
+
+def _base_of(folder: Path, source: object) -> tuple[str, str | None]:
+    options = read_options(folder)
+    if not options.base_model_name_or_path:
+        raise FileNotFoundError(
+            f"{source} holds an adapter that names no base model. Load the base, and call fn.models.load_adapter."
+        )
+    return options.base_model_name_or_path, options.revision
 
 
 def _read_config(folder: Path, source: object) -> Config:
@@ -96,21 +131,34 @@ def _read_config(folder: Path, source: object) -> Config:
             f"expected a folder with config.json, got the file {source}. Pass its folder."
         )
     if not (folder / "config.json").is_file():
-        raise FileNotFoundError(
-            f"{source} has no config.json. For weights alone use fn.checkpoint.load, and for LoRA adapters "
-            "fn.models.load_adapter."
-        )
+        raise FileNotFoundError(f"{source} has no config.json. For weights alone use fn.checkpoint.load.")
     return Config(read_json(folder / "config.json", "configuration"), read_companions(folder), str(source))
 
 
 def _overridden(config: Config, changes: Mapping[str, Any]) -> Config:
     """The configuration with `changes`. Its generation file takes precedence, so that gets them too."""
-    config = config.with_(**changes)
-    if GENERATION_CONFIG not in config.files or not (options := generation_options(changes)):
-        return config
-    values = parse_json(config.files[GENERATION_CONFIG], Path(GENERATION_CONFIG), "configuration")
-    content = json.dumps({**values, **options}, indent=2).encode()
-    return Config(config, config.files | {GENERATION_CONFIG: content}, config.source)
+    if "model_type" in changes:
+        config = config.with_(model_type=changes["model_type"])
+    config, family = standardized(config), family_of(config)
+    if "id2label" in changes:
+        config = config.without("num_labels")
+    return with_generation_options(family.override(config, changes), changes).aliased(family.aliases)
+
+
+def _check_read(changes: Mapping[str, Any], original: Config, chosen: Config, model: Module) -> None:
+    """Raises if one of a user's changes had no effect on the model that was built from `chosen`."""
+    allowed = {*_DESCRIPTIVE, *(generation_options(changes) if hasattr(model, "prefill") else ())}
+    if type(model) not in family_of(chosen).architectures.values():
+        allowed |= set(original)  # A user's class may read an option as late as in forward.
+    for name in chosen.unread(changes):
+        if name not in allowed and changes[name] != original.get(name):
+            hint = suggestion(name, set(original) - set(chosen.unread(original)))
+            hint = " Pass dtype= instead." if name.endswith("dtype") else hint
+            raise ValueError(f"config= sets {name}, which this {type(model).__name__} does not read.{hint}")
+    if changes.get("id2label") and len(changes["id2label"]) != chosen.num_labels:
+        raise ValueError(
+            f"config= names {len(changes['id2label'])} labels in id2label, but num_labels is {chosen.num_labels}."
+        )
 
 
 def _built(build: Callable[[Config], Module], config: Config) -> Module:
@@ -126,14 +174,23 @@ def _tensor_parallel(model: Module, family: Family, plan: Plan) -> Module:
         if callable(family.parallel):
             return _with_split_weights(model, plan.mesh, family.parallel(model))
         names = [layer_names(path)[0] for path, _ in walk(model)]
-        rules = {glob: style for glob, style in family.parallel.items() if _matching(names, [glob])}
-        if not rules and plan.mesh.shape["model"] > 1:
-            warnings.warn(
-                f"{type(model).__name__} has no parallel_rules, so only the Plan's own rules split it over "
-                "the model axis.",
-                stacklevel=3,
-            )
+        rules = {glob: style for glob, style in family.parallel.items() if matching(names, [glob])}
     return parallelize(model, plan.mesh, rules) if rules else model
+
+
+def _check_axes(model: Module, plan: Plan) -> None:
+    splits = [
+        plan.batch_axis,
+        *(entry for slot in slots(model).values() for entry in plan._fn_place(slot).spec),
+    ]
+    used = {axis for entry in splits for axis in axis_names(entry)}
+    if idle := [axis for axis, size in plan.mesh.shape.items() if size > 1 and axis not in used]:
+        warnings.warn(
+            f"nothing is split over the mesh axis {listing(idle)}, so its devices all do the same work. Tensor "
+            "parallelism needs an axis named 'model' (and parallel_rules, in your own class). For another use, "
+            "name the axis in the Plan's rules, fsdp or batch_axis.",
+            stacklevel=3,
+        )
 
 
 def _with_split_weights(model: Module, mesh: Mesh, specs: Mapping[str, PartitionSpec]) -> Module:
@@ -143,27 +200,3 @@ def _with_split_weights(model: Module, mesh: Mesh, specs: Mapping[str, Partition
     for glob, spec in specs.items():
         model = replace(model, partial(placed, spec), glob)
     return model
-
-
-def _matching(names: Collection[str], globs: Sequence[str]) -> list[str]:
-    return [name for name in names if any(matches(name, glob) for glob in globs)]
-
-
-def _renamer(family: Family, keys: Collection[str]) -> Callable[[str], str | None]:
-    """From a checkpoint's key to the model's, whichever of the two has a head. None drops the key."""
-    prefix = f"{family.prefix}."
-    translated = {family.file_key(key): key for key in keys}
-    in_body = {key.split(".")[1] for key in keys if key.startswith(prefix)}
-    spare = [glob for glob in family.spare if not _matching(keys, [glob])]
-
-    def rename(key: str) -> str | None:
-        if key in translated:
-            return translated[key]
-        key = _WRAPPED.sub("", key)
-        if not in_body:
-            key = key.removeprefix(prefix)
-        elif key.split(".")[0] in in_body:
-            key = prefix + key
-        return None if _matching([key], spare) else translated.get(key, key)
-
-    return rename

@@ -44,6 +44,18 @@ def family_of(config: Config) -> Family:
     return _FAMILIES.get(c.model_type or "", UNKNOWN)
 
 
+def standardized(config: Config) -> Config:
+    """The configuration with its family's aliases, and with the defaults that transformers would fill in."""
+    family = family_of(config)
+    config = family.complete(config).aliased(family.aliases)
+    size = config.get("vocab_size")
+    # A default token that a smaller vocabulary lacks could never be generated, or read as padding.
+    tokens = {
+        name: token for name, token in family.tokens.items() if not isinstance(size, int) or token < size
+    }
+    return config.with_(**{name: token for name, token in tokens.items() if name not in config})
+
+
 def choose(
     config: Config, architecture: Architecture | None, num_labels: int | None
 ) -> tuple[Callable[[Config], Module], Config]:
@@ -92,5 +104,6 @@ def from_config(config: Mapping[str, Any], *, architecture: Architecture | None 
         config: At least `model_type`, or timm's `architecture`. Other options have their usual defaults.
         architecture: The name of a head, in place of the configuration's `architectures`.
     """
-    build, config = choose(config if isinstance(config, Config) else Config(config), architecture, None)
+    config = standardized(config if isinstance(config, Config) else Config(config))
+    build, config = choose(config, architecture, None)
     return build(config)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from funcnn import functional as F
+from funcnn import init
 from funcnn import layers as nn
 from funcnn.core import Module
 from funcnn.models.config import Config
@@ -55,6 +56,7 @@ class Options:
     stem_width: int = 64
     avg_down: bool = False
     drop_rate: float = 0.0
+    zero_init_last: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +73,9 @@ def _transformers_options(config: Config) -> Options:
     widths = [planes * (4 if bottleneck else 1) for planes in (64, 128, 256, 512)]
     config.require(embedding_size=64, hidden_sizes=widths, hidden_act="relu")
     config.require(downsample_in_first_stage=False, downsample_in_bottleneck=False)
-    return Options(c.depths or _DEPTHS[50][0], bottleneck, config.num_labels, c.num_channels)
+    return Options(
+        c.depths or _DEPTHS[50][0], bottleneck, config.num_labels, c.num_channels, zero_init_last=False
+    )
 
 
 def _timm_options(config: Config) -> Options:
@@ -102,7 +106,16 @@ def _timm_options(config: Config) -> Options:
 
 
 def conv(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, groups=groups, bias=False)
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, groups=groups, bias=False)
+    return layer.with_(
+        weight=layer.weight.with_(init=init.kaiming_normal(mode="fan_out", nonlinearity="relu"))
+    )
+
+
+def last_norm(c: Options, channels: int) -> nn.BatchNorm2d:
+    """The norm that ends a block. timm starts it at zero, so that a new block passes its input on."""
+    layer = nn.BatchNorm2d(channels)
+    return layer.with_(weight=layer.weight.with_(init=init.zeros)) if c.zero_init_last else layer
 
 
 def shortcut(c: Options, inputs: int, outputs: int, stride: int) -> Module:
@@ -120,7 +133,7 @@ class BasicBlock(Module):
         self.conv1 = conv(inputs, planes, 3, stride)
         self.bn1 = nn.BatchNorm2d(planes)
         self.conv2 = conv(planes, planes, 3)
-        self.bn2 = nn.BatchNorm2d(planes)
+        self.bn2 = last_norm(c, planes)
         self.downsample = shortcut(c, inputs, planes, stride)
 
     def forward(self, x: Array) -> Array:
@@ -137,7 +150,7 @@ class Bottleneck(Module):
         self.conv2 = conv(width, width, 3, stride, c.cardinality)
         self.bn2 = nn.BatchNorm2d(width)
         self.conv3 = conv(width, self.outputs, 1)
-        self.bn3 = nn.BatchNorm2d(self.outputs)
+        self.bn3 = last_norm(c, self.outputs)
         self.downsample = shortcut(c, inputs, self.outputs, stride)
 
     def forward(self, x: Array) -> Array:

@@ -2,7 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,12 +23,34 @@ _NEEDS = {
     "yarn": (),
     "longrope": ("short_factor", "long_factor"),
 }
+_ORIGINAL = "original_max_position_embeddings"
+# The other options that each kind reads.
+_ALLOWS = {
+    "llama3": (_ORIGINAL,),
+    "yarn": (
+        _ORIGINAL,
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+        "truncate",
+    ),
+    "longrope": (_ORIGINAL, "factor", "attention_factor"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sections:
     rope_parameters: dict | None = None
     rope_scaling: dict | None = None
+
+    @property
+    def section(self) -> dict[str, Any]:
+        """The options that are set. As in transformers, the older spelling wins as a whole."""
+        values = self.rope_scaling or self.rope_parameters or {}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +89,29 @@ class Rotary(Module):
         stretched = self.kind in ("linear", "dynamic", "yarn")
         self.max_length = max(max_positions, int(self.trained_length * c.factor) if stretched else 0)
 
-    def forward(self, x: Array, positions: Array) -> Array:
-        return F.rotary_embedding(x, positions, self._frequencies(positions), scale=self.scale)
-
-    def _frequencies(self, positions: Array) -> Array:
-        frequencies = jnp.asarray(self.frequencies)
+    def forward(self, x: Array, positions: Array, mask: Array | None = None) -> Array:
+        """`mask` is the attention's. One with a row for each query tells packed documents apart."""
         if self.kind not in ("dynamic", "longrope"):
-            return frequencies
-        length = jnp.max(positions) + 1
+            return self._rotate(x, positions, jnp.asarray(self.frequencies))
+        longest = jnp.max(positions) + 1
+        if mask is None or mask.shape[2] == 1:
+            return self._rotate(x, positions, self._frequencies(longest))
+        # These kinds depend on the input's length, so a packed document needs frequencies of its own.
+        positions = jnp.broadcast_to(positions, (len(x), x.shape[2]))
+        sees = mask[:, 0]
+        packed = (sees != sees.any(1, keepdims=True)).any()
+        lengths = jnp.where(packed, jnp.where(sees, positions[:, None], 0).max(-1) + 1, longest)
+
+        def token(x: Array, position: Array, length: Array) -> Array:
+            return self._rotate(x[:, None], position[None], self._frequencies(length))[:, 0]
+
+        return jax.vmap(jax.vmap(token, (1, 0, 0), 1))(x, positions, lengths)
+
+    def _rotate(self, x: Array, positions: Array, frequencies: Array) -> Array:
+        return F.rotary_embedding(x, positions, frequencies, scale=self.scale)
+
+    def _frequencies(self, length: Array) -> Array:
+        frequencies = jnp.asarray(self.frequencies)
         if self.kind == "longrope":
             return jnp.where(length > self.trained_length, jnp.asarray(self.long_frequencies), frequencies)
         # The slowest pair is slowed by the whole stretch, and the fastest not at all.
@@ -79,17 +119,48 @@ class Rotary(Module):
         return frequencies / stretch ** jnp.linspace(0, 1, len(frequencies))
 
 
+def with_rope_changes(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`config` with a user's changes, whose rotary options may be in the other spelling than its own.
+
+    A new section replaces the old one, but the base stays unless the changes name another.
+    """
+    given = Config(changes).read(_Sections, "config=").section
+    replaces = bool(changes.keys() & {"rope_scaling", "rope_parameters"})
+    if not replaces and "rope_theta" not in changes:
+        return config.with_(**changes)
+    kind = str(_kind(given))
+    known = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_NEEDS.get(kind, given)}
+    if unread := sorted(given.keys() - known - set(_ALLOWS.get(kind, ()))):
+        raise ValueError(
+            f"config= sets {' and '.join(unread)}, which RoPE of the rope_type {kind!r} does not read. "
+            "Give the whole section, with its rope_type."
+        )
+    old = config.read(_Sections).section
+    section = given if replaces else old
+    bases = (source.get("rope_theta") for source in (given, changes, old, config))
+    theta = next((base for base in bases if base is not None), _Options.rope_theta)
+    spelled: dict[str, Any]
+    if "rope_parameters" in config:
+        spelled = {"rope_parameters": section | {"rope_type": _kind(section), "rope_theta": theta}}
+    else:
+        section.pop("rope_theta", None)
+        spelled = {"rope_theta": theta, "rope_scaling": section or None}
+    return config.with_(**changes).without("rope_parameters", "rope_scaling", "rope_theta").with_(**spelled)
+
+
+def _kind(section: Mapping[str, Any]) -> Any:
+    return section.get("rope_type", section.get("type", "default"))
+
+
 def _read(config: Config, max_positions: int) -> _Options:
     """The options, from `rope_parameters` or from the older `rope_scaling` and `rope_theta`."""
-    sections = config.read(_Sections)
-    section = sections.rope_scaling or sections.rope_parameters or {}
-    values = {name: value for name, value in section.items() if value is not None}
+    values = config.read(_Sections).section
     if any(isinstance(value, dict) for value in values.values()):
         raise NotImplementedError("rotary options for each type of layer are not implemented.")
     for options in (config, Config(values)):
         options.require(partial_rotary_factor=1.0, rope_interleaved=False, mrope_section=None)
 
-    kind = values.setdefault("rope_type", values.get("type", "default"))
+    kind = values["rope_type"] = _kind(values)
     if not isinstance(kind, str) or kind not in _NEEDS:
         raise NotImplementedError(
             f"RoPE scaling {kind!r} is not implemented. These are: {', '.join(_NEEDS)}."
@@ -98,8 +169,8 @@ def _read(config: Config, max_positions: int) -> _Options:
         raise ValueError(f"expected config.json to set {' and '.join(missing)} for RoPE scaling {kind!r}.")
 
     values.setdefault("rope_theta", config.get("rope_theta", 10000.0))
-    original = "original_max_position_embeddings"
-    values[original] = config.get(original) or values.get(original) or max_positions
+    outer = config.get(_ORIGINAL) if kind in _ALLOWS else None
+    values[_ORIGINAL] = outer or values.get(_ORIGINAL) or max_positions
     c = Config({"factor": 1.0, **values}).read(_Options)
     if "factor" not in values:
         c = dataclasses.replace(c, factor=max_positions / c.original_max_position_embeddings)

@@ -14,10 +14,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from funcnn import init
 from funcnn import layers as nn
 from funcnn.core import Module
 from funcnn.models.cache import KVCache
-from funcnn.models.config import Config
+from funcnn.models.config import Config, Tracked
 from funcnn.models.family import (
     Attend,
     Family,
@@ -34,10 +35,21 @@ from funcnn.models.family import (
 KeysValues = tuple[Array, Array]
 # The keys and values of the encoder's output for each block of the decoder, and the mask of its padding.
 Memory = tuple[list[KeysValues], Array | None]
+# The feed-forward layers of pretrained T5s give far more than float16's 65,504. In that dtype they compute this
+# share of their result, and the sum of the layers' results is kept in float32.
+_HALF_SHARE = 2.0**-8
+
+
+class Norm(nn.RMSNorm):
+    """Brings the float32 sum back to a float16 model's dtype."""
+
+    def forward(self, input: ArrayLike) -> Array:
+        y = super().forward(input)
+        return y.astype(jnp.float16) if self.weight.dtype == jnp.float16 else y
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Tracked):
     vocab_size: int = 32128
     d_model: int = 512
     d_kv: int = 64
@@ -64,6 +76,11 @@ class Options:
         return self.tie_word_embeddings if self.scale_decoder_outputs is None else self.scale_decoder_outputs
 
     @property
+    def implied_activation(self) -> str:
+        name = self.feed_forward_proj
+        return "gelu_new" if name == "gated-gelu" else name.removeprefix("gated-")
+
+    @property
     def start_token(self) -> int:
         return (
             (self.pad_token_id or 0) if self.decoder_start_token_id is None else self.decoder_start_token_id
@@ -71,6 +88,10 @@ class Options:
 
     def linear(self, inputs: int, outputs: int, gain: float = 1.0, bias: bool = False) -> nn.Linear:
         return dense(inputs, outputs, gain * self.initializer_factor * inputs**-0.5, bias)
+
+    def norm(self) -> nn.RMSNorm:
+        layer = Norm(self.d_model, self.layer_norm_epsilon)
+        return layer.with_(weight=layer.weight.with_(init=init.constant(self.initializer_factor)))
 
 
 def distance_buckets(count: int, max_distance: int) -> np.ndarray:
@@ -106,7 +127,7 @@ class Attention(Module):
 class SelfAttentionLayer(Module):
     def __init__(self, c: Options, has_bias: bool) -> None:
         self.SelfAttention = Attention(c, has_bias)
-        self.layer_norm = nn.RMSNorm(c.d_model, c.layer_norm_epsilon)
+        self.layer_norm = c.norm()
         self.dropout = nn.Dropout(c.dropout_rate)
 
     def forward(self, x: Array, bias: Array, cache: Any) -> tuple[Array, KVCache | None]:
@@ -121,7 +142,7 @@ class SelfAttentionLayer(Module):
 class CrossAttentionLayer(Module):
     def __init__(self, c: Options) -> None:
         self.EncDecAttention = Attention(c)
-        self.layer_norm = nn.RMSNorm(c.d_model, c.layer_norm_epsilon)
+        self.layer_norm = c.norm()
         self.dropout = nn.Dropout(c.dropout_rate)
 
     def forward(self, x: Array, memory: KeysValues, mask: Array | None) -> Array:
@@ -130,27 +151,28 @@ class CrossAttentionLayer(Module):
 
 class FeedForward(Module):
     def __init__(self, c: Options) -> None:
-        name = c.feed_forward_proj
-        self.gated = name.startswith("gated-") if c.is_gated_act is None else c.is_gated_act
+        self.gated = c.feed_forward_proj.startswith("gated-") if c.is_gated_act is None else c.is_gated_act
         if self.gated:
             self.wi_0 = c.linear(c.d_model, c.d_ff)
             self.wi_1 = c.linear(c.d_model, c.d_ff)
         else:
             self.wi = c.linear(c.d_model, c.d_ff)
-        implied = "gelu_new" if name == "gated-gelu" else name.removeprefix("gated-")
-        self.act = activation(c.dense_act_fn or implied)
+        self.act = activation(c.dense_act_fn or c.implied_activation)
         self.dropout = nn.Dropout(c.dropout_rate)
         self.wo = c.linear(c.d_ff, c.d_model)
 
     def forward(self, x: Array) -> Array:
-        y = self.act(self.wi_0(x)) * self.wi_1(x) if self.gated else self.act(self.wi(x))
-        return self.wo(self.dropout(y))
+        y = self.act(self.wi_0(x) if self.gated else self.wi(x))
+        if y.dtype != jnp.float16:
+            return self.wo(self.dropout(y * self.wi_1(x) if self.gated else y))
+        share = y.astype(jnp.float32) * (self.wi_1(x) if self.gated else 1) * _HALF_SHARE
+        return self.wo(self.dropout(share).astype(jnp.float16)).astype(jnp.float32) / _HALF_SHARE
 
 
 class FeedForwardLayer(Module):
     def __init__(self, c: Options) -> None:
         self.DenseReluDense = FeedForward(c)
-        self.layer_norm = nn.RMSNorm(c.d_model, c.layer_norm_epsilon)
+        self.layer_norm = c.norm()
         self.dropout = nn.Dropout(c.dropout_rate)
 
     def forward(self, x: Array) -> Array:
@@ -180,7 +202,7 @@ class Stack(Module):
         self.buckets, self.max_distance = c.relative_attention_num_buckets, c.relative_attention_max_distance
         self.embed_tokens = embedding
         self.block = [Block(c, index == 0, is_decoder) for index in range(depth)]
-        self.final_layer_norm = nn.RMSNorm(c.d_model, c.layer_norm_epsilon)
+        self.final_layer_norm = c.norm()
         self.dropout = nn.Dropout(c.dropout_rate)
 
     def position_bias(self, queries: Array, keys: int, mask: Array | None) -> Array:
@@ -189,7 +211,8 @@ class Stack(Module):
         # The encoder gives half of its buckets to each direction.
         count = self.buckets if self.is_decoder else self.buckets // 2
         lookup = jnp.asarray(distance_buckets(count, self.max_distance))
-        buckets = lookup[jnp.minimum(abs(ahead), self.max_distance)]
+        distance = jnp.maximum(-ahead, 0) if self.is_decoder else abs(ahead)
+        buckets = lookup[jnp.minimum(distance, self.max_distance)]
         if self.is_decoder:
             mask = ahead <= 0 if mask is None else mask & (ahead <= 0)
         else:
@@ -203,7 +226,8 @@ class Stack(Module):
     def forward(
         self, ids: ArrayLike, mask: Array | None, memory: Memory | None = None, caches: Any = None
     ) -> tuple[Array, list[KVCache | None]]:
-        x = self.dropout(self.embed_tokens(ids))
+        x = self.embed_tokens(ids)
+        x = self.dropout(x.astype(jnp.float32) if x.dtype == jnp.float16 else x)
         start, keys = (caches[0].filled, caches[0].length) if caches else (0, x.shape[1])
         bias = self.position_bias(start + jnp.arange(x.shape[1]), keys, mask)
         nothing = [None] * len(self.block)
@@ -315,12 +339,27 @@ class T5ForSequenceClassification(Module):
         return self.classification_head(last_where(x, jnp.where(ends.any(1, keepdims=True), ends, real)))
 
 
-def _untie(config: Config, tensors: Mapping[str, Any]) -> Config:
+def _untied(config: Config) -> Config:
+    return config.with_(tie_word_embeddings=False, scale_decoder_outputs=config.read(Options).scaled)
+
+
+def _as_stored(config: Config, tensors: Mapping[str, Any]) -> Config:
     head, shared = tensors.get("lm_head.weight"), tensors.get("shared.weight")
-    c = config.read(Options)
-    if not c.tie_word_embeddings or head is None or shared is None or np.array_equal(head[:8], shared[:8]):
+    separate = head is not None and shared is not None and not np.array_equal(head[:8], shared[:8])
+    return _untied(config) if separate and config.read(Options).tie_word_embeddings else config
+
+
+def _complete(config: Config) -> Config:
+    """transformers takes the decoder's depth from `num_layers` before it reads that option's alias."""
+    if "num_hidden_layers" not in list(config) or config.get("num_decoder_layers") is not None:
         return config
-    return config.with_(tie_word_embeddings=False, scale_decoder_outputs=c.scaled)
+    return config.with_(num_decoder_layers=config.get("num_layers", Options.num_layers))
+
+
+def _override(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A file also holds what was derived from `feed_forward_proj`, which would hide a change to that."""
+    derived = ("dense_act_fn", "is_gated_act") if "feed_forward_proj" in changes else ()
+    return config.without(*derived).with_(**changes)
 
 
 FAMILY = Family(
@@ -340,5 +379,15 @@ FAMILY = Family(
         **dict.fromkeys(("*.q", "*.k", "*.v", "*.wi", "*.wi_0", "*.wi_1"), "column"),
         **dict.fromkeys(("*.o", "*.wo"), "row"),
     },
-    adapt=_untie,
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    },
+    tokens={"eos_token_id": 1, "pad_token_id": 0},
+    complete=_complete,
+    override=_override,
+    untie=_untied,
+    adapt=_as_stored,
 )

@@ -85,3 +85,12 @@ def test_named_outputs_pair_by_name_or_else_in_order(ours, divergence):
 
     original = build(torch.nn, lambda x: {"logits": x, "hidden": 2 * x})
     assert fn.interop.compare(build(fn, ours), original, X).first_divergence == divergence
+
+
+@pytest.mark.parametrize(("architecture", "rows"), [("GPT2LMHeadModel", 1), ("BertForMaskedLM", 4)])
+def test_the_pretrained_families_match_their_originals(architecture, rows, tmp_path):
+    from tests.models import tiny
+
+    reference, model, _ = tiny.pair(architecture, tmp_path, num_hidden_layers=1)
+    inputs = {name: value[:rows] for name, value in tiny.batch(reference).items() if name != "token_type_ids"}
+    assert fn.interop.compare(model, reference, **inputs).first_divergence is None

@@ -149,3 +149,64 @@ def test_given_positions_are_used(architecture, tmp_path):
     inputs = tiny.batch(reference)
     inputs["position_ids"] = inputs["attention_mask"].cumsum(1) * 2
     tiny.assert_same_outputs(reference, model, params, inputs)
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["no mask", "mask"])
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("GPT2LMHeadModel", {"n_positions": 8}),
+        ("LlamaForCausalLM", {}),
+        ("MistralModel", {"sliding_window": 3}),
+        (
+            "Qwen2Model",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 4},
+        ),
+    ],
+    ids=["gpt2", "llama", "window", "dynamic rope"],
+)
+def test_each_packed_document_is_computed_as_if_alone(architecture, options, padded, tmp_path):
+    _, model, params = tiny.pair(architecture, tmp_path, num_hidden_layers=1, **options)
+    ids = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (2, 12))
+    rows = [[range(0, 4), range(4, 10), range(10, 12)], [range(0, 1), range(1, 5), range(5, 12)]]
+    if padded:
+        rows = [[range(2, 6), range(6, 12)], [range(0, 4), range(5, 11)]]
+    positions, mask = np.ones_like(ids), np.zeros_like(ids)
+    for row, documents in enumerate(rows):
+        for places in documents:
+            positions[row, places], mask[row, places] = range(len(places)), 1
+    (got,) = tiny.outputs(
+        model,
+        params,
+        {"input_ids": ids, "position_ids": positions, "attention_mask": mask if padded else None},
+    )
+    for row, documents in enumerate(rows):
+        for places in documents:
+            # transformers remembers a dynamic embedding's longest input.
+            alone = tiny.torch_outputs(
+                tiny.reopen(tmp_path, architecture), {"input_ids": ids[[row]][:, places]}
+            )
+            tiny.assert_near(np.asarray(got)[row, places], alone[0][0])
+
+
+@pytest.mark.parametrize(("positions", "message"), [([[0, 1]], "shape"), ([[0, 1, 64]], "below 64")])
+def test_positions_that_do_not_fit_raise(positions, message):
+    model = fn.models.from_config({"model_type": "llama", **tiny.SMALL["llama"]})
+    params = jax.eval_shape(model.init, jax.random.key(0))
+    with pytest.raises(ValueError, match=f"position_ids .*{message}"):
+        jax.eval_shape(
+            lambda p: model.apply(p, np.ones((1, 3), int), position_ids=np.array(positions)), params
+        )
+
+
+@pytest.mark.parametrize(("kind", "gain"), [("relu", 300), ("gated-gelu", 40)])
+def test_t5_computes_in_float16_though_its_layers_exceed_that_range(kind, gain, tmp_path):
+    reference = tiny.make("T5ForConditionalGeneration", num_layers=1, feed_forward_proj=kind)
+    for name, parameter in reference.named_parameters():
+        parameter.data *= gain if "DenseReluDense" in name else 1
+    reference.save_pretrained(tmp_path)
+    model, params, _ = fn.models.from_pretrained(tmp_path, dtype=np.float16)
+    wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
+    for one, values in [(model, params), (fn.autocast(model, np.float16), wide)]:
+        assert jax.eval_shape(one.apply, values, **tiny.batch(reference)).dtype == np.float16
+        tiny.assert_same_outputs(reference, one, values, tolerance=3e-3)

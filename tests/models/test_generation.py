@@ -9,7 +9,7 @@ import pytest
 
 import funcnn as fn
 from funcnn.models import generate
-from funcnn.models.generation import truncated
+from funcnn.models.sampling import truncated
 from tests.models import tiny
 from tests.models.tiny import torch, transformers
 
@@ -75,15 +75,66 @@ def test_rows_end_at_their_end_tokens_and_stream_as_they_go(llama):
     np.testing.assert_array_equal(np.stack(steps, axis=1), want[:, 7:])
 
 
-def test_the_generation_configuration_gives_defaults_and_warns_of_the_rest(llama, tmp_path):
-    reference = llama[0]
-    reference.save_pretrained(tmp_path)
-    options = {"eos_token_id": [int(expected(reference)[0, 9])], "pad_token_id": 3, "repetition_penalty": 2.0}
-    (tmp_path / "generation_config.json").write_text(json.dumps({**options, "num_beams": 4}))
-    model, params, _ = fn.models.from_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="sets num_beams"):
-        got = generate(model, params, IDS, 14, attention_mask=MASK)
-    np.testing.assert_array_equal(got, expected(reference, **options))
+def configured(model, **options):
+    """The model, as if its folder had these options in its generation file."""
+    files = {"generation_config.json": json.dumps(options).encode()}
+    return model.with_(config=model.config.with_files(files))
+
+
+def test_greedy_tokens_obey_the_generation_configuration(llama):
+    reference, model, params = llama
+    plain = expected(reference)
+    early, word = int(plain[0, 9]), plain[1, 8:10].tolist()
+    for options in [
+        {"eos_token_id": [early], "pad_token_id": 3, "repetition_penalty": 2.0, "max_new_tokens": 14},
+        {"do_sample": True, "top_k": 3, "max_new_tokens": 5, "max_length": 30},
+        {"max_length": 11, "forced_eos_token_id": 4},
+        {"eos_token_id": early, "min_new_tokens": 5, "max_new_tokens": 14},
+        {"eos_token_id": early, "min_length": 10, "max_new_tokens": 14},
+        {"no_repeat_ngram_size": 1, "max_new_tokens": 30},
+        {"no_repeat_ngram_size": 2, "max_new_tokens": 30},
+        {"bad_words_ids": [word, [early]], "max_new_tokens": 14},
+        {"suppress_tokens": [early], "begin_suppress_tokens": plain[:, 7].tolist(), "max_new_tokens": 14},
+    ]:
+        options = {"pad_token_id": 0, "eos_token_id": 1, **options}
+        greedy = transformers.GenerationConfig(**options)
+        inputs = torch.tensor(IDS[:1] if "no_repeat_ngram_size" in options else IDS)
+        want = reference.generate(inputs, greedy, attention_mask=inputs != 0, do_sample=False)
+        got = generate(configured(model, **options), params, inputs, attention_mask=inputs != 0)
+        np.testing.assert_array_equal(got, want, str(options))
+        assert not np.array_equal(got, plain)
+
+
+def test_an_encoder_decoder_starts_as_the_generation_configuration_says(tmp_path):
+    reference, model, params = tiny.pair("T5ForConditionalGeneration", tmp_path, num_layers=1)
+    for options in [{"decoder_start_token_id": 9}, {"decoder_start_token_id": 9, "forced_bos_token_id": 8}]:
+        got = generate(configured(model, pad_token_id=0, max_length=6, **options), params, IDS)
+        np.testing.assert_array_equal(got, expected(reference, 5, **options))
+
+
+def test_the_checkpoints_length_stops_at_the_models(llama):
+    _, model, params = llama
+    assert generate(configured(model, max_new_tokens=500), params, [[5] * 60]).shape == (1, 64)
+    with pytest.raises(ValueError, match=r"max_length of 5\. Pass max_new_tokens"):
+        generate(configured(model, max_length=5), params, PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("pad", "ids", "mask"),
+    [
+        (0, IDS, MASK),
+        (0, [[5, 9, 0, 0], [0, 4, 0, 8]], [[1, 1, 0, 0], [0, 1, 0, 1]]),
+        (1, [[1, 1, 5, 1], [4, 1, 6, 7]], [[0, 0, 1, 1], [1, 1, 1, 1]]),
+        (1, [[1, 1, 5], [1, 4, 6]], [[0, 1, 1], [1, 1, 1]]),
+    ],
+    ids=["left", "anywhere", "the end token", "the start token"],
+)
+def test_the_mask_is_inferred_from_the_padding_token(llama, pad, ids, mask):
+    _, model, params = llama
+    want = generate(model, params, ids, 14, attention_mask=mask, pad_token_id=pad)
+    np.testing.assert_array_equal(generate(model, params, ids, 14, pad_token_id=pad), want)
+    as_text = generate(model, params, ids, 14, attention_mask=np.ones_like(mask), pad_token_id=pad)
+    assert not np.array_equal(as_text, want)
 
 
 @pytest.mark.parametrize("has_file", [True, False], ids=["generation_config.json", "config.json alone"])
@@ -102,11 +153,15 @@ def test_overridden_generation_options_apply_and_survive_an_export(llama, has_fi
     np.testing.assert_array_equal(expected(tiny.reopen(tmp_path / "out", "LlamaForCausalLM")), want)
 
 
-@pytest.mark.parametrize("option", [{"stop_strings": ["."]}, {"encoder_no_repeat_ngram_size": 3}])
-def test_options_that_change_greedy_tokens_are_not_passed_over_in_silence(llama, option):
-    _, model, params = llama
-    with pytest.warns(UserWarning, match=f"sets {next(iter(option))}"):
-        generate(fn.models.from_config({**model.config, **option}), params, PROMPTS, 0)
+@pytest.mark.parametrize("option", [{"stop_strings": ["."]}, {"num_beams": 4}, {"typical_p": 0.5}])
+def test_options_that_generate_lacks_raise_until_they_are_overridden(llama, option, tmp_path):
+    llama[0].save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, **option}))
+    (name,) = option
+    with pytest.raises(NotImplementedError, match=f"sets {name}.*config={{'{name}': None}}"):
+        generate(*fn.models.from_pretrained(tmp_path)[:2], PROMPTS, 0, rng=jax.random.key(0))
+    model, params, _ = fn.models.from_pretrained(tmp_path, config={name: None})
+    assert generate(model, params, PROMPTS, 0, rng=jax.random.key(0)).shape == IDS.shape
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, None), (None, 0.6), (20, 0.9), (None, 1e-6), (500, 0.999)])
@@ -123,8 +178,9 @@ class Bigram(fn.Module):
 
     traces = []  # noqa: RUF012
 
-    def __init__(self):
-        self.table = fn.Embedding(4, 4)
+    def __init__(self, size=4, **options):
+        self.config = fn.models.Config(options)
+        self.table = fn.Embedding(size, size)
 
     def prefill(self, input_ids, attention_mask, length):
         self.traces.append("prefill")
@@ -163,6 +219,32 @@ def test_samples_follow_the_distribution_and_the_key(options, weights):
         assert (tokens != draw(1)).any() and (tokens[:, 0] != tokens[:, 1]).any()
 
 
+@pytest.mark.parametrize(
+    ("stored", "given", "weights"),
+    [
+        ({"do_sample": True}, {}, CHANCES),
+        ({"do_sample": True, "top_k": 2, "temperature": 0.5}, {}, [0, 0, 9, 16]),
+        ({"do_sample": True, "top_k": 2, "top_p": 0.8}, {"top_k": 0}, [0, 2, 3, 4]),
+        ({"do_sample": True, "min_p": 0.6}, {}, [0, 0, 3, 4]),
+        ({"top_k": 2}, {"temperature": 1.0}, [0, 0, 3, 4]),
+        ({"top_k": 2}, {}, [0, 0, 0, 1]),
+        ({"do_sample": True}, {"rng": None}, [0, 0, 0, 1]),
+    ],
+)
+def test_given_a_key_it_samples_as_the_checkpoint_says(stored, given, weights):
+    options = {"rng": jax.random.key(0), **given}
+    tokens = generate(Bigram(**stored), BIGRAM, np.zeros((100, 1), int), 60, **options)[:, 1:]
+    np.testing.assert_allclose(
+        np.bincount(tokens.ravel()) / tokens.size, weights / np.sum(weights), atol=0.02
+    )
+
+
+def test_a_checkpoint_that_samples_and_names_no_top_k_has_transformers_50():
+    params = {"table": {"weight": np.tile(np.linspace(0.1, 0, 60, dtype=np.float32), (60, 1))}}
+    tokens = generate(Bigram(60, do_sample=True), params, np.zeros((100, 1), int), 20, rng=jax.random.key(0))
+    assert set(tokens.ravel()) == set(range(50))
+
+
 def test_prompts_of_similar_length_share_a_compilation():
     Bigram.traces.clear()
     for length, count in [(3, 5), (17, 30), (32, 2)]:
@@ -184,9 +266,10 @@ def test_no_new_tokens_gives_the_prompt():
         ([[5], [6], [67]], {}, IndexError, "67"),
         ([[5, 6]], {"attention_mask": [1, 1]}, ValueError, "attention_mask"),
         ([[5] * 60], {}, ValueError, "60 tokens and 14 new ones are longer than the 64"),
+        ([[1, 1, 5]], {"pad_token_id": 1}, ValueError, "Pass an attention_mask"),
         ([[5]], {"temperature": 1.0}, ValueError, "Pass rng="),
         ([[5]], {"temperature": -1.0}, ValueError, "temperature"),
-        ([[5]], {"top_k": 0}, ValueError, "top_k"),
+        ([[5]], {"top_k": -1}, ValueError, "top_k"),
         ([[5]], {"top_p": 1.5}, ValueError, "top_p"),
     ],
 )

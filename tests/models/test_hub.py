@@ -58,3 +58,12 @@ def test_resnet18_matches_torch_on_one_device_and_on_a_mesh():
         model, params, state = fn.models.from_pretrained(name, sharding=plan)
         logits = jax.jit(model.apply)(params, plan.shard_batch(images) if plan else images, state=state)
         tiny.assert_near(logits, reference(torch.tensor(images)))
+
+
+def test_flan_t5_in_float16_is_near_float32():
+    name = tiny.on_hub("google/flan-t5-small")
+    prompts = dict(transformers.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="np"))
+    inputs = prompts | {"decoder_input_ids": prompts["input_ids"][:, :4]}
+    model, params, _ = fn.models.from_pretrained(name, dtype=np.float16)
+    reference = transformers.T5ForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    tiny.assert_same_outputs(reference, model, params, inputs, tolerance=1e-3)

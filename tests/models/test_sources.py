@@ -21,7 +21,7 @@ def test_a_family_uses_only_public_names_and_the_shared_helpers(name):
     nodes = list(ast.walk(ast.parse(inspect.getsource(module))))
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module.startswith("funcnn"):
-            if node.module.removeprefix("funcnn.models.") in HELPERS:
+            if node.module.removeprefix("funcnn.models.") in (*HELPERS, "config"):
                 continue
             for alias in (one.asname or one.name for one in node.names):
                 value = getattr(module, alias)
