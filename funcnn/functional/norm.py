@@ -105,7 +105,9 @@ def batch_norm(
     if not training:
         if mean is None or variance is None:
             raise ValueError("expected running_mean and running_var outside training, got None.")
-        y = ops.standardize_with(wide, *jax.lax.stop_gradient((mean, variance)), weight, bias, _eps(eps, wide))
+        y = ops.standardize_with(
+            wide, *jax.lax.stop_gradient((mean, variance)), weight, bias, _eps(eps, wide)
+        )
         return y.astype(dtype), running_mean, running_var
     if count == 0:
         return wide.astype(dtype), running_mean, running_var

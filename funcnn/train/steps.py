@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from funcnn.core import Module
 from funcnn.core.slots import slots
 from funcnn.fp8.rounding import scramble
+from funcnn.ops.guard import updated_if
 from funcnn.train import accumulation, scaling
 from funcnn.train.compiled import Evaluation, Step, check_run
 from funcnn.train.faults import Faults
@@ -77,10 +78,13 @@ def train_step(
                 passes, run.state, _step_key(run), batch, accumulate, weight
             )
         metrics["grad_norm"] = global_norm(grads, join_below=4096 if places is None else 0)
-        params, opt_state = update(model, opt, run, learned, grads, passes.used, metrics["loss"])
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
+        (params, opt_state), state = _only_if(
+            finite,
+            lambda: (update(model, opt, run, learned, grads, passes.used, metrics["loss"]), state),
+            ((run.params, run.opt_state), run.state),
+        )
         after = replace(run, params=params, state=state, opt_state=opt_state)
-        after = jax.tree.map(lambda new, old: new if new is old else jnp.where(finite, new, old), after, run)
         if scale is not None:
             metrics |= {"loss_scale": jnp.asarray(scale, jnp.float32), "skipped": ~finite}
         if loss_scale == "dynamic":
@@ -119,6 +123,15 @@ def eval_step(model: Module, loss: Loss) -> Evaluation:
         return spoiled_if(failed, metrics)
 
     return Evaluation(evaluate, Faults(evaluate, ("loss",), "Its loss was NaN.", warn=False))
+
+
+def _only_if(condition: Array, compute: Callable[[], Any], old: Any) -> Any:
+    """`compute()` if `condition` holds, and otherwise `old`, a tree of the same arrays."""
+    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    new = partial(jax.core.eval_jaxpr, traced.jaxpr)
+    return jax.tree.structure(shapes).unflatten(
+        updated_if(condition, jax.tree.leaves(old), list(traced.consts), update=new)
+    )
 
 
 def _fingerprint(batch: Any) -> Array:

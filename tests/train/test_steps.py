@@ -252,3 +252,10 @@ def test_a_step_lowers_from_abstract_shapes_and_runs_under_scan():
 def test_misuse_names_its_cause(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         trained(**{"model": MLP} | options)
+
+
+def test_a_step_runs_under_vmap_with_a_traced_rate():
+    def bias(rate):
+        return trained(MLP, fn.optim.sgd(rate), steps=1)[0].params["1"]["bias"]
+
+    assert_same(jax.vmap(bias)(jnp.array([0.1, 0.2])), np.stack([bias(0.1), bias(0.2)]), 1e-6)
