@@ -6,9 +6,11 @@ only while those spaces are there. No single flipped bit takes them away and lea
 """
 
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ import numpy as np
 from funcnn.checkpoint.files import CheckpointError
 
 BLOCK_BYTES = 1 << 20
+# Fewer blocks than this are checked before threads would have started.
+_THREADED_BLOCKS = 4
 
 _OPENING = b'{"__metadata__":{"format":"pt","funcnn.crc32'
 _SPACES = b'"   :"'
@@ -59,20 +63,26 @@ class Checksums:
     """One tensor's checksums. Each block is checked the first time that any of it is read."""
 
     def __init__(self, path: Path, name: str, sums: Sequence[int]) -> None:
-        self._path, self._name, self._unchecked = path, name, dict(enumerate(sums))
+        self._path, self._name, self._sums = path, name, sums
+        self._checked: set[int] = set()
 
     def check(self, tensor: np.ndarray, start: int, stop: int, copy: np.ndarray | None = None) -> None:
         """Checks the blocks that overlap `tensor[start:stop]`, in `copy` of those bytes where it holds them."""
-        for block in range(start // BLOCK_BYTES, block_count(stop)):
-            if (expected := self._unchecked.get(block)) is None:
-                continue
+
+        def check_block(block: int) -> None:
             first, last = block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, len(tensor))
             data = tensor[first:last]
             if copy is not None and start <= first and last <= stop:
                 data = copy[first - start : last - start]
-            if zlib.crc32(data.data) != expected:
+            if zlib.crc32(data.data) != self._sums[block]:
                 raise CheckpointError(
                     f"{self._path}: the checksum of {self._name!r:.200} does not match, so the file is "
                     "damaged. Copy or download it again."
                 )
-            self._unchecked.pop(block, None)
+            self._checked.add(block)
+
+        blocks = [
+            block for block in range(start // BLOCK_BYTES, block_count(stop)) if block not in self._checked
+        ]
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            list((pool.map if len(blocks) >= _THREADED_BLOCKS else map)(check_block, blocks))

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import secrets
-import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, BinaryIO
@@ -15,7 +14,6 @@ import numpy as np
 
 MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
-_SYNC_SECONDS = 0.05
 
 # `Path` turns "s3://" into "s3:/", and a single letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:[/\\]")
@@ -150,32 +148,6 @@ def create(path: Path) -> Iterator[BinaryIO]:
         if error.errno is None or error.filename is not None:
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error
-
-
-@contextlib.contextmanager
-def syncing(file: BinaryIO) -> Iterator[None]:
-    """Keeps the disk busy while the block writes, so that the final fsync has little left to wait for."""
-    done = threading.Event()
-    errors: list[OSError] = []
-
-    def sync() -> None:
-        try:
-            while not done.wait(_SYNC_SECONDS):
-                os.fsync(file.fileno())
-        except OSError as error:  # The system reports a failed write to one fsync only.
-            errors.append(error)
-
-    thread = threading.Thread(target=sync, name="funcnn-sync")
-    with contextlib.suppress(RuntimeError):  # Python may start no thread once the program is exiting.
-        thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        if thread.is_alive():
-            thread.join()
-    if errors:
-        raise errors[0]
 
 
 def json_bytes(document: Any) -> bytes:

@@ -25,7 +25,6 @@ from funcnn.checkpoint.files import (
     is_sizes,
     parse_json,
     require_file,
-    syncing,
 )
 from funcnn.checkpoint.tensor import FileTensor, as_bytes, row_major_strides
 
@@ -170,7 +169,7 @@ def _write_array(file: BinaryIO, array: np.ndarray) -> None:
 def write_safetensors(path: Path, header: bytes, arrays: Iterable[np.ndarray]) -> None:
     """Writes a new file of the arrays that `header` describes."""
     check_json_size(len(header), path, "header")
-    with create(path) as file, syncing(file):
+    with create(path) as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for array in arrays:
             _write_array(file, array)
@@ -186,7 +185,7 @@ def write_with_checksums(
     )
     check_json_size(length, path, "header")
     sums = []
-    with create(path) as file, syncing(file):
+    with create(path) as file:
         file.seek(8 + length)
         for array in map(as_bytes, arrays):
             _write_array(file, array)

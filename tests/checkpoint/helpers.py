@@ -95,8 +95,6 @@ def crash_states(monkeypatch, folder, action):
         return wrapper
 
     with monkeypatch.context() as patch:
-        # A second thread would copy the folder while the first changes it.
-        patch.setattr("funcnn.checkpoint.files._SYNC_SECONDS", None)
         for name in ("fsync", "replace", "rename", "unlink", "rmdir"):
             patch.setattr(os, name, copying(getattr(os, name)))
         action()

@@ -32,10 +32,10 @@ def test_every_flipped_bit_is_noticed(tmp_path):
 
 @pytest.fixture(scope="module")
 def damaged(tmp_path_factory):
-    """A tensor of three blocks, with a flipped bit in row 300 of the second."""
-    path, values = tmp_path_factory.mktemp("damaged") / "net.safetensors", normal(600, 1024)
-    save(path, fn.Linear(1024, 600, bias=False), {"weight": values})
-    flip(path, -300 * 4096)
+    """A tensor of four blocks, with a flipped bit in row 300 of the second."""
+    path, values = tmp_path_factory.mktemp("damaged") / "net.safetensors", normal(800, 1024)
+    save(path, fn.Linear(1024, 800, bias=False), {"weight": values})
+    flip(path, -500 * 4096)
     return path, values
 
 
@@ -76,7 +76,7 @@ def test_checking_a_slice_holds_no_more_than_the_slice(damaged):
 @pytest.mark.parametrize("sharding", [None, split("x"), split(None, "x")])
 def test_loading_onto_any_devices_raises(sharding, damaged):
     with pytest.raises(CheckpointError, match="damaged"):
-        load(damaged[0], fn.Linear(1024, 600, bias=False), sharding=sharding)
+        load(damaged[0], fn.Linear(1024, 800, bias=False), sharding=sharding)
 
 
 def by_the_library(path, tensors):
