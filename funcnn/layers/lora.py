@@ -1,7 +1,8 @@
 """Low-rank adapters (LoRA) on any `Linear`, under the keys that peft uses."""
 
+import dataclasses
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,15 @@ __all__ = ["lora", "merge_lora"]
 _FROZEN = "frozen_by_lora"
 # Marks the base's parameters that belong to the adapter, even if they are frozen later.
 _OWNED = "owned_by_lora"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """What a checkpoint gave a model, by key, and the keys whose values a merge has changed since."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    ties: list[list[str]]
+    merged: frozenset[str] = frozenset()
 
 
 class Factor(Module):
@@ -138,6 +148,12 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
         raise ValueError(
             f"this {type(model).__name__} has no adapters. Pass the model that fn.lora returned."
         )
+    for name, adapter in adapters_of(model).items():
+        if type(adapter.module).forward is not Linear.forward:
+            raise ValueError(
+                f"{name}: a {type(adapter.module).__name__} has a forward of its own, so a changed weight need not "
+                "give what the adapter adds to its output. Keep this adapter unmerged."
+            )
     table = slots(model)
     factors = dict.fromkeys(table[id(adapter.lora_A.weight)] for adapter in adapters_of(model).values())
     weights = [[(*path[:-2], "weight") for path in factor.paths] for factor in factors]
@@ -149,7 +165,17 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
         old = values[base.name]
         new = base.per_layer(partial(_merged, adapter))((old, values.pop(a.name), values.pop(b.name)))
         values[base.name] = jax.tree.map(_placed_like, new, old)
-    plain = rebuild(model, lambda _, module: module.module if isinstance(module, LoRA) else module)
+    changed = {id(adapter.weight) for adapter in distinct.values()} | {
+        id(slot.leaf) for slot in adapter_slots(model)
+    }
+
+    def without_adapters(_: Module, module: Module) -> Module:
+        if (origin := vars(module).get("_fn_origin")) is not None:
+            merged = origin.merged | {key for key, slot, _ in entries(module) if id(slot.leaf) in changed}
+            return altered(module, {"_fn_origin": dataclasses.replace(origin, merged=merged)})
+        return module.module if isinstance(module, LoRA) else module
+
+    plain = rebuild(model, without_adapters)
     freed = {id(leaf): _freed(leaf) for leaf in _leaves(plain) if isinstance(leaf, Param)}
     return swap_leaves(plain, freed), nest(values)
 
@@ -157,25 +183,39 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
 def loaded(model: Module, fresh: Collection[str] = ()) -> Any:
     """The model, with a note that a checkpoint gave all its keys but `fresh`. It still equals `model`."""
     shapes = {key: slot.leaf.shape for key, slot, _ in entries(model) if key not in fresh}
-    return altered(model, {"_fn_loaded": shapes})
+    ties = [slot.keys() for slot in slots(model).values() if len(slot.paths) > 1 and not slot.stack]
+    return altered(model, {"_fn_origin": _Origin(shapes, ties)})
+
+
+def _origins(model: Module) -> Iterator[tuple[str, Module, _Origin]]:
+    """The parts of a model that are `loaded`, with the prefix of their keys."""
+    for path, part in walk(model):
+        if "_fn_origin" in vars(part):
+            yield f"{layer_names(path)[0]}.".lstrip("."), part, vars(part)["_fn_origin"]
 
 
 def lacking(model: Module) -> list[Slot]:
     """The leaves, within the parts of `model` that are `loaded`, that their checkpoint did not give."""
     table, factors = slots(model), _factors(model)
     found = []
-    for _, part in walk(model):
-        if (shapes := vars(part).get("_fn_loaded")) is not None:
-            for key, slot in slots(part).items():
-                keys = [name for path in slot.paths for name in layer_names(path)]
-                if key not in factors and all(shapes.get(name) != slot.leaf.shape for name in keys):
-                    found.append(table[key])
+    for _, part, origin in _origins(model):
+        for key, slot in slots(part).items():
+            shapes = [origin.shapes.get(name) for path in slot.paths for name in layer_names(path)]
+            if key not in factors and slot.leaf.shape not in shapes:
+                found.append(table[key])
     return found
+
+
+def base_ties(model: Module) -> list[list[str]]:
+    """The groups of keys that were tied when the model was loaded."""
+    return [[prefix + key for key in keys] for prefix, _, origin in _origins(model) for keys in origin.ties]
 
 
 def adapter_slots(model: Module) -> list[Slot]:
     """What an adapter must hold: all that differs from the base checkpoint, or that training can change."""
     certain = _factors(model) | {id(slot.leaf) for slot in lacking(model)}
+    for _, part, origin in _origins(model):
+        certain |= {id(slot.leaf) for key, slot, _ in entries(part) if key in origin.merged}
 
     def belongs(leaf: Any) -> bool:
         if not isinstance(leaf, Param):

@@ -1,6 +1,7 @@
 """LoRA adapters as files of their own, in peft's layout."""
 
 import functools
+import json
 import os
 import warnings
 from collections import defaultdict
@@ -15,7 +16,8 @@ from jax.sharding import Sharding
 
 from funcnn import checkpoint
 from funcnn.checkpoint.export import Tensor, plan_tensors, write_weights
-from funcnn.checkpoint.files import json_bytes, local_path
+from funcnn.checkpoint.files import json_bytes, local_path, parse_json
+from funcnn.checkpoint.safetensors_file import read_metadata
 from funcnn.checkpoint.sources import steady
 from funcnn.core import Module
 from funcnn.core.node import walk
@@ -23,7 +25,7 @@ from funcnn.core.paths import Tree, layer_names, listing
 from funcnn.core.scope import gather
 from funcnn.core.slots import Slot, entries, slots
 from funcnn.layers import Embedding, Linear, MultiheadAttention
-from funcnn.layers.lora import LoRA, adapter_slots, adapters_of, lacking, lora, owning
+from funcnn.layers.lora import LoRA, adapter_slots, adapters_of, base_ties, lacking, lora, owning
 from funcnn.layers.ties import untie
 from funcnn.models.adapter_config import ADAPTER_CONFIG, Options, describe, read_options
 from funcnn.models.config import Config
@@ -34,6 +36,8 @@ from funcnn.sharding import Plan
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
 _A, _B = "lora_A.weight", "lora_B.weight"
+# The entry of the weights' metadata that says which of the base's parameters in the file train.
+_TRAINS = "funcnn.trains"
 
 
 def save_adapter(
@@ -79,13 +83,17 @@ def save_adapter(
     def file_name(layer: str) -> str:
         return file_key(f"{layer}.weight").removesuffix(".weight")
 
-    whole = [file_name(name) for name in _whole(model, saved, wrapped, layers)]
-    values = describe(model, {file_name(name): one for name, one in targets.items()}, layers, whole)
+    whole = _whole(model, saved, wrapped, layers)
+    _check_ties(model, whole)
+    named = {file_name(name): adapter for name, adapter in targets.items()}
+    values = describe(model, named, layers, [file_name(name) for name in whole])
+    trains = {key: slot.leaf.trainable for key, slot, _ in entries(model) if key in saved and slot.is_param}
     write_weights(
         folder / _WEIGHTS[0],
         tensors,
         companions=lambda _: {ADAPTER_CONFIG: json_bytes(values)},
         rivals=_WEIGHTS[1:],
+        metadata={_TRAINS: json.dumps({key: on for key, on in trains.items() if not key.endswith((_A, _B))})},
     )
 
 
@@ -143,9 +151,12 @@ def _whole(
 ) -> list[str]:
     """The layers that can be `modules_to_save`. peft loads any other tensor too, but does not train it."""
     keys = {key: slot for key, slot, _ in entries(model) if slot.is_param or slot.leaf.persistent}
-    trained = [key for key, slot in keys.items() if slot.is_param and slot.leaf.trainable]
+    # A frozen weight needs no copy while it is tied, for its other layers have the same values.
+    own = [
+        key for key in saved if keys[key].is_param and (keys[key].leaf.trainable or len(keys[key].paths) == 1)
+    ]
     whole: list[str] = []
-    for name in sorted({_parent(key) for key in trained if not key.endswith((_A, _B))} - {""}):
+    for name in sorted({_parent(key) for key in own if not key.endswith((_A, _B))} - {""}):
         complete = all(key in saved for key in keys if key.startswith(f"{name}."))
         nested = any(
             f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in (*wrapped, *whole)
@@ -153,6 +164,20 @@ def _whole(
         if complete and not nested and not any(other.endswith(f".{name}") for other in layers):
             whole.append(name)
     return whole
+
+
+def _check_ties(model: Module, whole: Collection[str]) -> None:
+    """Raises if the model has untied weights that loading would tie. Only a layer saved whole comes apart."""
+    keys = {key: slot for key, slot, _ in entries(model)}
+    for tied in base_ties(model):
+        shared = [
+            key for key in tied if key in keys and not key.startswith(tuple(f"{name}." for name in whole))
+        ]
+        if len({keys[key] for key in shared}) > 1:
+            raise ValueError(
+                f"the base ties {listing(shared)}, and an adapter cannot say that they now differ. Write the "
+                "whole model with save_pretrained."
+            )
 
 
 def _check_buffers_fixed(model: Module, held: Collection[Slot]) -> None:
@@ -248,6 +273,7 @@ def load_adapter(
         options = read_options(folder)
         path = next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0])
         stored = checkpoint.read(path)
+        record = read_metadata(path).get(_TRAINS, "{}") if path.name == _WEIGHTS[0] else "{}"
     if adapters := adapters_of(model):
         raise ValueError(f"there is already an adapter on {listing(adapters, 3)}. Call fn.merge_lora first.")
     tensors, copied, alphas = _translated(model, stored, options)
@@ -266,7 +292,7 @@ def load_adapter(
             f"{listing(absent)} start untrained: neither the base nor {source} has them.", stacklevel=2
         )
 
-    trained = _trained(model, tensors, copied, options)
+    trained = _trained(model, tensors, copied, options, parse_json(record.encode(), path, "metadata"))
     for (rank, alpha), names in alphas.items():
         model = lora(
             model, _among(names), rank, alpha, dropout=options.lora_dropout, trainable=trained or None
@@ -347,7 +373,13 @@ def _separated(model: Module, tensors: Mapping[str, Any], copied: Collection[str
     return groups
 
 
-def _trained(model: Module, tensors: Collection[str], copied: Collection[str], options: Options) -> list[str]:
+def _trained(
+    model: Module,
+    tensors: Collection[str],
+    copied: Collection[str],
+    options: Options,
+    record: Mapping[str, bool],
+) -> list[str]:
     """The parameters in the file that train. peft also saves frozen layers that map to or from the vocabulary."""
     layers = _layers(model)
     size = next((layer.num_embeddings for layer in layers.values() if isinstance(layer, Embedding)), -1)
@@ -355,7 +387,9 @@ def _trained(model: Module, tensors: Collection[str], copied: Collection[str], o
     def trains(key: str) -> bool:
         layer = layers[_parent(key)]
         vocabulary = size in (getattr(layer, "num_embeddings", None), getattr(layer, "out_features", None))
-        return key in copied or not vocabulary or (key.endswith("bias") and options.bias != "none")
+        return record.get(
+            key, key in copied or not vocabulary or (key.endswith("bias") and options.bias != "none")
+        )
 
     return sorted(
         {slot.name for key, slot, _ in entries(model) if slot.is_param and key in tensors and trains(key)}

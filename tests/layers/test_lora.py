@@ -136,6 +136,16 @@ def test_an_adapter_on_a_tied_weight_keeps_the_tie_and_merges_into_a_weight_of_i
     np.testing.assert_allclose(plain.apply(merged, ids), model.apply(params, ids), atol=1e-4)
 
 
+def test_a_layer_with_a_forward_of_its_own_does_not_merge():
+    class Halved(fn.Linear):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    model = fn.lora(fn.Sequential(Halved(2, 2)), "0")
+    with pytest.raises(ValueError, match="0: a Halved has a forward of its own"):
+        fn.merge_lora(model, model.init(KEY))
+
+
 def test_more_adapters_leave_what_trains_and_free_what_they_name():
     model = fn.lora(fn.lora(Block(), "qkv", trainable="norm.bias"), "out", trainable="norm.weight")
     assert model.norm.weight.trainable and model.norm.bias.trainable and not model.out.weight.trainable

@@ -225,6 +225,23 @@ def test_what_the_base_checkpoint_lacks_trains_and_is_saved(tmp_path):
     assert "cls.weight" in training(wider)
 
 
+def test_an_adapter_holds_what_an_earlier_merge_changed(tmp_path):
+    reference, base, params = tiny.pair("GPT2LMHeadModel", tmp_path / "base", n_layer=1)
+    first = fn.lora(base, ["*.c_attn", "lm_head"], trainable="*.ln_f.bias")
+    merged, start = fn.merge_lora(first, trained(first, params))
+    model = fn.lora(merged, "*.c_attn")
+    params = trained(model, start)
+    fn.models.save_adapter(tmp_path / "adapter", model, params)
+    tiny.assert_same_outputs(peft.PeftModel.from_pretrained(reference, tmp_path / "adapter"), model, params)
+    again, loaded, _ = fn.models.from_pretrained(tmp_path / "adapter")
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded, params))
+    assert training(again) == training(model)
+
+    model = fn.lora(merged, "lm_head")
+    with pytest.raises(ValueError, match="cannot say that they now differ"):
+        fn.models.save_adapter(tmp_path / "adapter", model, trained(model, start))
+
+
 def test_an_adapter_on_transformers_resnet_has_its_keys(tmp_path):
     config = transformers.ResNetConfig(depths=[1] * 4, layer_type="basic", hidden_sizes=[64, 128, 256, 512])
     reference = transformers.ResNetForImageClassification(config)

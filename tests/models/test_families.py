@@ -203,7 +203,7 @@ def test_positions_that_do_not_fit_raise(positions, message):
 def test_t5_computes_in_float16_though_its_layers_exceed_that_range(kind, gain, tmp_path):
     reference = tiny.make("T5ForConditionalGeneration", num_layers=1, feed_forward_proj=kind)
     for name, parameter in reference.named_parameters():
-        parameter.data *= gain if "DenseReluDense" in name else 1
+        parameter.data = (parameter * (gain if "DenseReluDense" in name else 1)).half().float()
     reference.save_pretrained(tmp_path)
     model, params, _ = fn.models.from_pretrained(tmp_path, dtype=np.float16)
     wide = jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
