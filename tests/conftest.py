@@ -1,5 +1,6 @@
 """Settings for every test: eight simulated devices, seeded Hypothesis, quick compilation, and the `gpu` marker."""
 
+import gc
 import os
 from unittest import mock
 
@@ -8,6 +9,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Tracing makes many objects beside those of JAX and PyTorch, and a location for each operation: a quarter of the time.
+gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=10, derandomize=True, **_common)
