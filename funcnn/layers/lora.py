@@ -270,7 +270,7 @@ def _freed(leaf: Param) -> Param:
     """The declaration as it was before `lora`."""
     free = leaf.with_(trainable=leaf.trainable or _FROZEN in vars(leaf))
     for mark in (_FROZEN, _OWNED):
-        vars(free).pop(mark, None)
+        free.__dict__.pop(mark, None)
     return free
 
 

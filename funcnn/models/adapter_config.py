@@ -60,8 +60,15 @@ def read_options(folder: Path) -> Options:
     config = Config(read_json(folder / ADAPTER_CONFIG, "configuration"))
     config.require(peft_type="LORA", where=ADAPTER_CONFIG)
     options = config.read(Options, ADAPTER_CONFIG)
-    others = [name for name in config.unread(config) if name not in _INERT and not name.startswith("_")]
-    config.require(**dict.fromkeys(others), where=ADAPTER_CONFIG)
+    # No variant is switched on by a text, so those are notes.
+    unknown = [
+        name for name in config.unread(config) if name not in _INERT and not isinstance(config[name], str)
+    ]
+    if variants := [name for name in unknown if config[name]]:
+        raise NotImplementedError(
+            f"{ADAPTER_CONFIG} sets {', '.join(variants)}, but only plain and rank-stabilised LoRA are implemented. "
+            "Have peft merge the adapter, or remove an option that does not change the maths."
+        )
     if options.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
         raise NotImplementedError(
             f"{ADAPTER_CONFIG} sets init_lora_weights to {options.init_lora_weights!r}, which changes the base "

@@ -81,7 +81,7 @@ def generate(
     ids, mask = _prompts(input_ids, attention_mask, pad)
     if mask is None:
         mask = _inferred_mask(
-            ids, known_pad, [*ends, *np.ravel(defaults.eos_token_id), defaults.bos_token_id]
+            ids, known_pad, [*ends, *np.ravel(first(defaults.eos_token_id, ())), defaults.bos_token_id]
         )
     if not mask.any(1).all():
         raise ValueError(

@@ -70,7 +70,20 @@ def read_defaults(config: object) -> Defaults:
         return Defaults()
     _refuse(config, _UNSUPPORTED)
     values, where = _source(config)
-    return values.read(Defaults, where)
+    defaults = values.read(Defaults, where)
+    for name, value in vars(defaults).items():
+        if not isinstance(value, list):
+            continue
+        nested = name == "bad_words_ids"
+        if not all(map(_are_ids, value) if nested else [not value or _are_ids(value)]):
+            kind = "lists of token ids" if nested else "token ids"
+            raise ValueError(f"expected {name} in {where} to hold {kind}, got {json.dumps(value):.200}.")
+    return defaults
+
+
+def _are_ids(value: Any) -> bool:
+    whole = isinstance(value, list) and all(type(one) in (int, float) and one % 1 == 0 for one in value)
+    return whole and bool(value)
 
 
 def check_sampling(config: object) -> None:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from funcnn import functional as F
 from funcnn import init
 from funcnn import layers as nn
-from funcnn.core import Module
+from funcnn.core import Module, Param
 from funcnn.models.config import Config
 from funcnn.models.family import Family
 
@@ -115,7 +115,7 @@ def conv(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1)
 def last_norm(c: Options, channels: int) -> nn.BatchNorm2d:
     """The norm that ends a block. timm starts it at zero, so that a new block passes its input on."""
     layer = nn.BatchNorm2d(channels)
-    return layer.with_(weight=layer.weight.with_(init=init.zeros)) if c.zero_init_last else layer
+    return layer.with_(weight=Param((channels,), init.zeros)) if c.zero_init_last else layer
 
 
 def shortcut(c: Options, inputs: int, outputs: int, stride: int) -> Module:

@@ -44,10 +44,7 @@ class Restrictions:
         if (size := o.no_repeat_ngram_size) and len(row) >= size:
             grams = sliding_window_view(row, size)
             banned += grams[(grams[:, :-1] == row[len(row) - size + 1 :]).all(1), -1].tolist()
-        for word in o.bad_words_ids or ():
-            if not isinstance(word, list) or not word:
-                raise ValueError(f"expected bad_words_ids to hold lists of token ids, got {word!r}.")
-            *start, last = word
+        for *start, last in o.bad_words_ids or ():
             if row[len(row) - len(start) :].tolist() == start and (start or last not in self.ends):
                 banned.append(last)
         allowed = ~np.isin(tokens, banned)

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from funcnn import init
 from funcnn import layers as nn
-from funcnn.core import Module
+from funcnn.core import Module, Param
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config, Tracked
 from funcnn.models.family import (
@@ -43,7 +43,9 @@ _HALF_SHARE = 2.0**-8
 class Norm(nn.RMSNorm):
     """Brings the float32 sum back to a float16 model's dtype."""
 
-    def forward(self, input: ArrayLike) -> Array:
+    weight: Param
+
+    def forward(self, input: Array) -> Array:
         y = super().forward(input)
         return y.astype(jnp.float16) if self.weight.dtype == jnp.float16 else y
 

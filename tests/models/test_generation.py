@@ -112,6 +112,14 @@ def test_an_encoder_decoder_starts_as_the_generation_configuration_says(tmp_path
         np.testing.assert_array_equal(got, expected(reference, 5, **options))
 
 
+@pytest.mark.parametrize(
+    "option", [{"suppress_tokens": ["2"]}, {"bad_words_ids": [2]}, {"eos_token_id": [1.5]}]
+)
+def test_lists_of_tokens_that_hold_something_else_raise(llama, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} in generation_config.json to hold"):
+        generate(configured(llama[1], **option), llama[2], PROMPTS)
+
+
 def test_the_checkpoints_length_stops_at_the_models(llama):
     _, model, params = llama
     assert generate(configured(model, max_new_tokens=500), params, [[5] * 60]).shape == (1, 64)
