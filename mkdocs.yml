@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - models.md
+  - importing.md
   - porting.md
   - layers.md
   - training.md

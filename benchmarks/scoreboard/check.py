@@ -33,8 +33,8 @@ def arrays(tree):
 
 
 def expected(module, args, kwargs):
-    """PyTorch's outputs, the cotangents, and its gradients and buffers by name. The module does not change."""
-    module, args, kwargs = copy.deepcopy((module, args, kwargs))
+    """PyTorch's outputs, the cotangents, and its gradients and buffers by name."""
+    args, kwargs = copy.deepcopy((args, kwargs))
     outputs = leaves(module(*args, **kwargs))
     draw = torch.Generator().manual_seed(1)
     cotangents = {
@@ -51,7 +51,7 @@ def check(module, *args, rewrite=None, jit=jax.jit, tolerance=1e-4, reference=No
     """Raises `Mismatch` unless the imported module computes what `module` does, in the mode that it is in."""
     model, params, state = fn.interop.from_torch(module)
     model = rewrite(model) if rewrite else model
-    outputs, cotangents, gradients, buffers = reference or expected(module, args, kwargs)
+    outputs, cotangents, gradients, buffers = reference or expected(copy.deepcopy(module), args, kwargs)
 
     def total(params, state, args, kwargs, cotangents):
         out, state = model.apply_with_state(
@@ -66,9 +66,9 @@ def check(module, *args, rewrite=None, jit=jax.jit, tolerance=1e-4, reference=No
         )
 
     step = jit(jax.grad(total, has_aux=True, allow_int=True))
-    grads, (out, state) = step(params, state, *arrays((args, kwargs, cotangents)))
+    grads, (out, new_state) = step(params, state, *arrays((args, kwargs, cotangents)))
     close(out, outputs, tolerance, "")
-    close(flatten(state), buffers, tolerance, "the buffer ")
+    close(flatten(new_state), buffers, tolerance, "the buffer ")
     floats = {name: gradient for name, gradient in gradients.items() if gradient.is_floating_point()}
     # A gradient that is zero in theory is rounding noise, of a size that the others set.
     noise = 1e-2 * max((float(gradient.norm()) for gradient in floats.values()), default=0)

@@ -19,6 +19,7 @@ SIZES = {
     r"(num|n)_(\w+_)?(layers?|blocks)|\w*(coder|hidden)_layers|depth": 2,
     r".*experts_per_tok\w*|moe_topk|moe_k|top_k_experts": 2,
     r".*(num|n)_(local_|routed_)?experts": 4,
+    r"num_groups": 2,
     r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace": 1,
     r".*(intermediate|ffn|mlp|inner|feedforward|ff)_?(hidden_)?(size|dim)\w*|d_ff|dff|d_inner|n_inner|dim_ff": 48,
     r".*(hidden|embed|embedding|projection|proj|emb|model)_(size|dims?)|d_model|n_embd|dim|d_embed|.*_width": 32,
@@ -29,12 +30,11 @@ SIZES = {
     r"max_position_embeddings|n_positions": 512,
     r"sliding_window|local_attention": 8,
     r"window_size": 2,
+    r"max_length": 48,
 }
+# Fields whose default is None, and that need a value.
+UNSET = {"attn_layer_indices": [1], "num_key_value_heads": 2, "pad_token_id": 0}
 LISTS = {r"hidden_sizes|conv_dim|embed_dims?": 32, r"depths": 1, r"num_(attention_)?heads": 2}
-
-
-def model_types():
-    return sorted(MODEL_MAPPING_NAMES)
 
 
 def build(model_type, head=None, **changes):
@@ -83,6 +83,7 @@ def shrunk(config, keep):
             changes[name] = min(value, size)
         elif isinstance(value, list | tuple) and (size := _largest(LISTS, name)):
             changes[name] = [min(item, size) for item in value]
+    changes |= {name: value for name, value in UNSET.items() if fields.get(name, 0) is None}
     layers = getattr(config, "num_hidden_layers", None)
     if layers and layers > 2 and "layer" not in keep:
         for name, value in fields.items():
@@ -124,16 +125,18 @@ def guesses(module):
     bins = setting("audio_config", "num_mel_bins", "feature_size", "input_feat_per_channel", default=80)
     frames = setting("vision_config", "num_frames", default=2)
     text = {"input_ids": ids, "attention_mask": mask}
+    boxes = {"bbox": torch.randint(0, 50, (BATCH, LENGTH, 4)).sort().values}
     others = [
         {"pixel_values": torch.randn(BATCH, channels, *size)},
         {"pixel_values": torch.randn(BATCH, frames, channels, *size)},
         {"input_values": torch.randn(BATCH, 4000)},
         {"input_values": torch.randn(BATCH, 1, 4000)},
+        {"input_values": torch.randn(BATCH, setting("", "max_length", default=48), bins)},
         {"input_features": torch.randn(BATCH, bins, 48)},
         {"input_features": torch.randn(BATCH, 48, bins)},
         {"input_features": torch.randn(BATCH, 48, 2 * bins)},
     ]
     decoder = {"decoder_input_ids": ids[:, :7]}
-    for inputs in [*(text | other for other in others), text, {"input_ids": ids}, *others]:
+    for inputs in [*(text | other for other in others), text | boxes, text, {"input_ids": ids}, *others]:
         if inputs.keys() <= names.keys():
             yield inputs | (decoder if "decoder_input_ids" in names else {})

@@ -54,12 +54,14 @@ class Cell:
         from_input: Whether it depends on the call's arguments.
         locked: What the tensor is, if it cannot be written.
         uniform: Whether it is one draw from [0, 1).
+        watcher: A function to call when it or one of its views is read.
     """
 
     def __init__(self, value: Any, strides: tuple[int, ...], from_input: bool, locked: str = "") -> None:
         self.value, self.strides, self.from_input, self.locked = value, strides, from_input, locked
         self.version = 0
         self.uniform = False
+        self.watcher: Callable[[], None] | None = None
         for record in _journals.get():
             record.made.add(self)
 
@@ -68,6 +70,8 @@ class Cell:
         return self
 
     def read(self) -> Any:
+        if self.watcher is not None:
+            self.watcher()
         return self.value() if callable(self.value) else self.value
 
     def write(self, value: Any) -> None:
@@ -104,7 +108,7 @@ class View:
             record.made.add(self)
 
     def read(self) -> Any:
-        if self.cached is not None and self.cached[0] == self.root.version:
+        if self.cached is not None and self.cached[0] == self.root.version and self.root.watcher is None:
             return self.cached[1]
         value = self.select(self.parent.read())
         return without_gradient(value) if self.detached else value
@@ -117,7 +121,11 @@ class View:
             self.parent.write(whole)
             return
         whole = to_array(whole)
-        changed = (self.put or self._scatter)(whole, to_array(value))
+        part = to_array(value)
+        wide = whole.dtype != part.dtype and whole.dtype.kind == "i"  # See `integers`.
+        with jax.enable_x64(wide or whole.dtype == "int64" or jax.enable_x64.value):
+            whole, part = (whole.astype("int64"), part.astype("int64")) if wide else (whole, part)
+            changed = (self.put or self._scatter)(whole, part)
         self.parent.write(with_gradient_of(whole, changed) if self.detached else changed)
 
     def _scatter(self, whole: Array, part: Array) -> Array:

@@ -43,6 +43,11 @@ def current() -> Call:
     return call
 
 
+def has_key() -> bool:
+    scope = current().scope
+    return scope is not None and scope.keys.root is not None
+
+
 def next_key() -> Array:
     """A fresh key from the call's `rng`, for the rule of a random operator."""
     scope = current().scope

@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from funcnn.core.precision import autocast_dtype
-from funcnn.interop.torch_import import context, operators, views  # noqa: F401
+from funcnn.interop.torch_import import context, integers, operators, views  # noqa: F401
 from funcnn.interop.torch_import.cells import Cell, View, with_gradient_of, without_gradient
 from funcnn.interop.torch_import.dtypes import jax_dtype, to_array
 from funcnn.interop.torch_import.errors import refusal
@@ -155,22 +155,30 @@ def _in_torch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _in_jax(rule: Rule, op: Any, args: Any, kwargs: dict[str, Any], cells: dict[int, Cell | View]) -> Any:
     specs = _specs(op, args, kwargs)
-    dtype = _promoted(specs, args) if rule.promote else None
+    if traits(op).is_random and not cells and not context.has_key():
+        # Some models draw in evaluation too, and never look at the result.
+        return _result(op, Cell(context.next_key, specs.strides, False), specs)
     differentiable = torch.is_grad_enabled()
+    values = {key: cell.read() for key, cell in cells.items()}
+    operands = [*values.values(), *(args[1:] if torch.Tag.pointwise in op.tags else ())]
+    wide = any(integers.needs_64_bits(op, spec.dtype, operands) for spec in tensors_in(specs, Spec)[:1])
 
     def argument(value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return jax_dtype(value)
-        array = to_array(cells[id(value)].read())
+        array = integers.narrow(to_array(values[id(value)]))
         array = array if differentiable else without_gradient(array)
         return array if dtype is None or array.dtype == dtype else array.astype(dtype)
 
-    positional, keywords = map_tensors(argument, spelled_out(op, args, kwargs), torch.Tensor | torch.dtype)
-    if rule.takes_out:
-        keywords["out"] = map_tensors(
-            lambda s: jax.ShapeDtypeStruct(s.shape, jax_dtype(s.dtype)), specs, Spec
+    with autocast_dtype(None), jax.enable_x64(wide or jax.enable_x64.value):
+        dtype = _promoted(specs, args) if rule.promote else None
+        positional, keywords = map_tensors(
+            argument, spelled_out(op, args, kwargs), torch.Tensor | torch.dtype
         )
-    with autocast_dtype(None):
+        if rule.takes_out:
+            keywords["out"] = map_tensors(
+                lambda s: jax.ShapeDtypeStruct(s.shape, jax_dtype(s.dtype)), specs, Spec
+            )
         result = rule.function(*positional, **keywords)
     if result is NotImplemented:
         return result
@@ -183,11 +191,15 @@ def _in_jax(rule: Rule, op: Any, args: Any, kwargs: dict[str, Any], cells: dict[
     arrays = iter(jax.tree.leaves(result))
 
     def tensor(spec: Spec) -> Traced:
-        cell = Cell(_conform(next(arrays), spec, op), spec.strides, from_input)
-        cell.uniform = op.overloadpacket is aten.rand
-        return Traced(cell, spec._replace(offset=0), differentiable)
+        cell = Cell(_conform(next(arrays), spec, op, wide), spec.strides, from_input or traits(op).is_random)
+        return _result(op, cell, spec)
 
     return map_tensors(tensor, specs, Spec)
+
+
+def _result(op: Any, cell: Cell, spec: Spec) -> Traced:
+    cell.uniform = op.overloadpacket is aten.rand
+    return Traced(cell, spec._replace(offset=0), torch.is_grad_enabled())
 
 
 def _specs(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -215,19 +227,23 @@ def _promoted(specs: Any, args: Any) -> Any:
     return jax_dtype(dtype)
 
 
-def _conform(value: Any, spec: Spec, op: Any) -> Array:
-    array, dtype = jnp.asarray(value), jax_dtype(spec.dtype)
+def _conform(value: Any, spec: Spec, op: Any, wide: bool) -> Array:
+    dtype = jnp.dtype("int64") if wide and spec.dtype == torch.int64 else jax_dtype(spec.dtype)
+    with jax.enable_x64(wide or jax.enable_x64.value):
+        array = jnp.asarray(value)
+        if array.dtype != dtype or array.weak_type:
+            array = jax.lax.convert_element_type(array, dtype)
     if array.shape != spec.shape:
         raise ValueError(f"expected shape {spec.shape} from the rule for {op}, got {array.shape}.")
-    return (
-        array if array.dtype == dtype and not array.weak_type else jax.lax.convert_element_type(array, dtype)
-    )
+    return array
 
 
 def _write(target: torch.Tensor, value: Any, from_input: bool) -> None:
     cell = cell_of(target)
-    is_constant = isinstance(value, torch.Tensor)
-    value = value.to(target.dtype) if is_constant else value.astype(jax_dtype(target.dtype))
+    if isinstance(value, torch.Tensor):
+        value = value.to(target.dtype)
+    elif not (integers.is_wide(value) and target.dtype == torch.int64):
+        value = integers.narrow(value).astype(jax_dtype(target.dtype))
     if not torch.is_grad_enabled() and target.requires_grad:
         value = with_gradient_of(to_array(cell.read()), to_array(value))
     cell.write(value)

@@ -11,10 +11,14 @@ class TracingError(Exception):
     """PyTorch code does something that cannot become a JAX program with the same meaning."""
 
 
+def is_library(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
 def user_frame() -> FrameType | None:
     """The innermost frame of the imported module's own code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame is not None and is_library(frame):
         frame = frame.f_back
     return frame
 

@@ -8,9 +8,10 @@ import dataclasses
 import enum
 import functools
 import logging
+import random
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -25,6 +26,7 @@ from funcnn.interop.torch_import.errors import refusal
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _SHARED = (type, ModuleType, enum.Enum, logging.Logger, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_DRAW = "Use PyTorch's functions, such as torch.rand, which draw from the call's rng."
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,9 +58,10 @@ class Reference:
 
 @dataclass(frozen=True)
 class Missing:
-    """A tensor or module whose contents are left behind, and why."""
+    """Something whose contents are left behind: what it is, and what to do if `forward` needs it."""
 
     reason: str
+    fix: str = "Register it as a submodule, parameter or buffer of the module that is imported and called."
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,14 +82,16 @@ class Recipe:
         return Recipe, (self.build, self.parts)
 
 
-@dataclass(frozen=True, eq=False)
 class Kept:
-    """An object that is shared with the original module, and compares as it does itself."""
+    """An object that is shared with the original module, such as a function."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Kept) and (self.value is other.value or (self.value == other.value) is True)
+        if not isinstance(other, Kept) or type(self.value) is not type(other.value):
+            return False
+        return self.value is other.value or (isinstance(self.value, Hashable) and self.value == other.value)
 
     def __hash__(self) -> int:
         return hash(type(self.value))
@@ -124,6 +129,8 @@ class Freezer:
             if value.requires_grad or value.is_meta:
                 return Missing("a tensor that has no values or needs a gradient, and is not registered")
             return Recipe(_tensor, (Constant.of(to_numpy(value)),))
+        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            return Missing("a random generator of its own, whose draw a compiled program would repeat", _DRAW)
         if isinstance(value, np.ndarray) and value.dtype != object:
             return Recipe(_array, (Constant.of(value),))
         if isinstance(value, _SHARED):
@@ -175,14 +182,11 @@ def _refers(frozen: Any) -> bool:
 class Absent:
     """Stands for something that an imported module cannot reach, and raises when it is used."""
 
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
+    def __init__(self, missing: Missing) -> None:
+        self._missing = missing
 
     def _raise(self, *args: Any, **kwargs: Any) -> Any:
-        raise refusal(
-            f"forward uses {self._reason}.",
-            "Register it as a submodule, parameter or buffer of the module that is imported and called.",
-        )
+        raise refusal(f"forward uses {self._missing.reason}.", self._missing.fix)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -212,10 +216,12 @@ class Thawer:
         if isinstance(frozen, Reference):
             module = self.modules.get(frozen.module)
             if module is None:
-                return Absent(f"the module {frozen.module!r}, which is outside the one that was called")
+                return Absent(
+                    Missing(f"the module {frozen.module!r}, which is outside the one that was called")
+                )
             return module if frozen.leaf is None else (module._parameters | module._buffers)[frozen.leaf]
         if isinstance(frozen, Missing):
-            return Absent(frozen.reason)
+            return Absent(frozen)
         return frozen.value if isinstance(frozen, Kept) else frozen
 
 

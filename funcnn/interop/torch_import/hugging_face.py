@@ -2,7 +2,7 @@
 
 import linecache
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from funcnn.interop.torch_import.errors import refusal, user_frame
 from funcnn.interop.torch_import.tensor import Traced, array_of, wrap
 
 
-def _is_theirs(module: torch.nn.Module) -> bool:
+def _is_theirs(module: Any) -> bool:
     return any(base.__module__.startswith("transformers.") for base in type(module).__mro__)
 
 
@@ -83,6 +83,14 @@ def is_layer_drop(condition: Array) -> bool:
     if skips:
         current().skip = condition
     return skips
+
+
+def draws_in_vain(frame: FrameType) -> bool:
+    """Whether this is LayerDrop on Python's generator, in a call that skips no layer whatever it draws."""
+    module: Any = frame.f_locals.get("self")
+    if "dropout_probability" not in frame.f_code.co_varnames or not _is_theirs(module):
+        return False
+    return not module.training or getattr(module, "layerdrop", 1) == 0
 
 
 def skippable(call: Call, part: Any, layer: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

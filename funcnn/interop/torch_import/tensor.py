@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from funcnn.interop.torch_import.cells import Cell, View
 from funcnn.interop.torch_import.dtypes import from_numpy, to_array, to_numpy, torch_dtype
 from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.integers import narrow
 
 
 class Spec(NamedTuple):
@@ -134,7 +135,7 @@ def read(tensor: torch.Tensor) -> Any:
 def array_of(tensor: torch.Tensor) -> Array:
     """A tensor's value as a JAX array."""
     with _disable_current_modes():
-        return to_array(cell_of(tensor).read())
+        return narrow(to_array(cell_of(tensor).read()))
 
 
 def concrete(tensor: torch.Tensor) -> torch.Tensor | None:

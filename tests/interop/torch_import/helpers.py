@@ -8,9 +8,9 @@ import funcnn as fn
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from benchmarks.scoreboard.check import arrays, check  # noqa: E402
+from benchmarks.scoreboard.check import arrays, check, expected  # noqa: E402
 
-__all__ = ["Net", "arrays", "check", "data", "nn", "run", "torch"]
+__all__ = ["Net", "arrays", "check", "data", "expected", "nn", "run", "torch"]
 
 
 class Net(nn.Module):

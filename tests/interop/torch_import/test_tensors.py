@@ -105,6 +105,15 @@ def indices_are_int64(self, x):
 
 
 @case
+def a_hash_has_64_bits(self, x):
+    ids = (x.abs() * 1000).long()
+    mixed = (ids * 2654435761 + torch.tensor([2**40, 1, 2, 3])) ^ (ids << 35)
+    mixed[0] *= 31
+    mixed[1] = 5
+    return self.fc(x)[mixed.sum(1) % 3], mixed > 2**41, mixed / 2**40, mixed % 1009
+
+
+@case
 def branches_on_constants(self, x):
     sizes = torch.arange(x.shape[0]) + 1
     if sizes.sum() > 5 and sizes.tolist() == [1, 2, 3] and torch.ones_like(x).all():
@@ -183,7 +192,7 @@ REFUSED = {
     "calls PyTorch's autograd": lambda self, x: torch.autograd.grad(self.fc(x).sum(), x),
     "use_reentrant=False": lambda self, x: torch.utils.checkpoint.checkpoint(self.fc, x, use_reentrant=True),
     "needs the values": lambda self, x: x[x > 0],
-    "jax_enable_x64": lambda self, x: x.long() + torch.tensor([2**40]),
+    "jax_enable_x64": lambda self, x: (x, torch.tensor([2**40])),
     "torch.Generator": lambda self, x: torch.rand(3, generator=torch.Generator()),
 }
 

@@ -1,0 +1,165 @@
+"""Every transformers architecture that can be built tiny: outputs and gradients under `jax.jit`, against PyTorch.
+
+    python -m benchmarks.scoreboard.architectures [--again VERDICT ...] [TYPE ...]
+
+Verdicts are kept in `build/architectures.jsonl`, so a run goes on where the last one stopped.
+"""
+
+import argparse
+import collections
+import contextlib
+import copy
+import functools
+import gc
+import importlib.metadata
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+RESULTS = Path("build/architectures.jsonl")
+PAGE = Path("docs/scoreboard-architectures.md")
+QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+CPU_SECONDS = 120
+VERDICTS = ("right", "refused", "wrong", "unbuilt")
+
+
+def judge(model_type):
+    """The verdict, and the reason for one that is not "right"."""
+    import jax
+    import torch
+
+    from benchmarks.scoreboard import check, tiny
+
+    try:
+        module, inputs = tiny.build(model_type)
+        reference = check.expected(copy.deepcopy(module), (), inputs)
+        if not reference[1] or not all(t.isfinite().all() for t in reference[2].values()):
+            return "unbuilt", "PyTorch gives no finite gradient"
+        with torch.no_grad():
+            again = check.leaves(copy.deepcopy(module)(**copy.deepcopy(inputs)))
+        check.close(check.arrays(again), reference[0], 1e-4, "PyTorch's own second run: ")
+    except Exception as error:
+        return "unbuilt", summary(error)
+    trains = False
+    with contextlib.suppress(Exception), torch.no_grad():
+        trains = copy.deepcopy(module).train()(**copy.deepcopy(inputs)) is not None
+    try:
+        model, params, state = check.check(module, reference=reference, **inputs)
+        if trains:
+            call = functools.partial(model.apply_with_state, train=True, rng=jax.random.key(0))
+            jax.eval_shape(call, params, state, **check.arrays(inputs))
+    except check.Mismatch as error:
+        return "wrong", str(error)
+    except Exception as error:
+        return "refused", summary(error)
+    return "right", ""
+
+
+def summary(error):
+    """The error's first sentence, and the line of the model that it names."""
+    lines = str(error).strip().splitlines() or [""]
+    source = f" `{lines[2].strip()}`" if len(lines) > 2 and lines[1].startswith("  File") else ""
+    return f"{type(error).__name__}: {lines[0].split('. ')[0][:240]}{source}"
+
+
+def read():
+    rows = map(json.loads, RESULTS.read_text().splitlines()) if RESULTS.exists() else ()
+    return {row["type"]: row for row in rows}
+
+
+def record(model_type, verdict, reason, seconds=0.0):
+    with RESULTS.open("a") as file:
+        print(
+            json.dumps({"type": model_type, "verdict": verdict, "reason": reason, "seconds": seconds}),
+            file=file,
+        )
+
+
+def work(types):
+    """Judges some types. Each is recorded as refused first, which stands if it ends the process."""
+    import torch
+    import transformers
+
+    def too_slow(*_):
+        raise TimeoutError(f"more than {CPU_SECONDS} s")
+
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGPROF, too_slow)
+    for model_type in types:
+        record(model_type, "refused", "the process ended")
+        start = time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        verdict, reason = judge(model_type)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        record(model_type, verdict, reason, round(time.process_time() - start, 1))
+        print(model_type, verdict, reason, flush=True)
+        # Without this the collector walks all of transformers again and again.
+        gc.collect()
+        gc.freeze()
+
+
+def publish(rows):
+    counts = collections.Counter(row["verdict"] for row in rows.values())
+    built = len(rows) - counts["unbuilt"]
+    text = [
+        "# Scoreboard: architectures\n",
+        f"`python -m benchmarks.scoreboard.architectures` wrote this page, with transformers "
+        f"{importlib.metadata.version('transformers')}. It builds the base model of each type tiny and random, and "
+        "compares outputs and gradients in evaluation, under `jax.jit`, with PyTorch's. The model must also "
+        "trace in training.\n",
+        f"Of {built} types that it can build, {counts['right']} are right ({counts['right'] / built:.1%}), "
+        f"{counts['refused']} are refused with an error, and {counts['wrong']} are silently wrong.\n",
+    ]
+    for verdict, title in (("wrong", "Silently wrong"), ("refused", "Refused")):
+        if counts[verdict]:
+            text += [f"## {title}\n", "| Type | Why |", "|---|---|"]
+            chosen = sorted((name, row["reason"]) for name, row in rows.items() if row["verdict"] == verdict)
+            text += [f"| {name} | {reason.replace('|', '&#124;')} |" for name, reason in chosen] + [""]
+    notes = {
+        "right": "## Right\n",
+        "unbuilt": "## Not tried\n\nThe guessed configuration or inputs fail in PyTorch, or its results are random.\n",
+    }
+    for verdict, note in notes.items():
+        text += [
+            note,
+            ", ".join(sorted(name for name, row in rows.items() if row["verdict"] == verdict)) + "\n",
+        ]
+    PAGE.write_text("\n".join(text))
+    print(dict(counts))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("types", nargs="*", help="judge these types again")
+    parser.add_argument(
+        "--again", nargs="+", default=(), choices=VERDICTS, help="and those with these verdicts"
+    )
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    RESULTS.parent.mkdir(exist_ok=True)
+    if options.worker:
+        return work(options.types)
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    rows = read()
+    waiting = options.types or [name for name in sorted(MODEL_MAPPING_NAMES) if name not in rows]
+    waiting += [name for name, row in rows.items() if row["verdict"] in options.again]
+    RESULTS.write_text("".join(json.dumps(row) + "\n" for name, row in rows.items() if name not in waiting))
+    environment = os.environ | {"XLA_FLAGS": QUICK_COMPILE, "HF_HUB_OFFLINE": "1"}
+    # A process takes a few dozen types, which bounds its memory.
+    while waiting := sorted(set(waiting) - read().keys()):
+        subprocess.run([sys.executable, "-m", __spec__.name, "--worker", *waiting[:40]], env=environment)
+        if waiting[0] not in read():
+            raise SystemExit("the worker did not start.")
+    publish(read())
+
+
+if __name__ == "__main__":
+    main()
