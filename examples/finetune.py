@@ -222,6 +222,8 @@ def load(args):
         sys.exit(
             f"--length {args.length} is more than the {model.max_length} tokens that {args.model} allows."
         )
+    if any(key.endswith(".lora_A.weight") for key in fn.checkpoint.state_dict(model, params)):
+        model, params = fn.merge_lora(model, params)  # The folder held an adapter too.
     return plan, model, params, load_tokenizer(model)
 
 

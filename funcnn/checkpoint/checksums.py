@@ -6,11 +6,9 @@ only while those spaces are there. No single flipped bit takes them away and lea
 """
 
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +17,6 @@ import numpy as np
 from funcnn.checkpoint.files import CheckpointError
 
 BLOCK_BYTES = 1 << 20
-# Fewer blocks than this are checked before threads would have started.
-_THREADED_BLOCKS = 4
 
 _OPENING = b'{"__metadata__":{"format":"pt","funcnn.crc32'
 _SPACES = b'"   :"'
@@ -68,8 +64,9 @@ class Checksums:
 
     def check(self, tensor: np.ndarray, start: int, stop: int, copy: np.ndarray | None = None) -> None:
         """Checks the blocks that overlap `tensor[start:stop]`, in `copy` of those bytes where it holds them."""
-
-        def check_block(block: int) -> None:
+        for block in range(start // BLOCK_BYTES, block_count(stop)):
+            if block in self._checked:
+                continue
             first, last = block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, len(tensor))
             data = tensor[first:last]
             if copy is not None and start <= first and last <= stop:
@@ -80,9 +77,3 @@ class Checksums:
                     "damaged. Copy or download it again."
                 )
             self._checked.add(block)
-
-        blocks = [
-            block for block in range(start // BLOCK_BYTES, block_count(stop)) if block not in self._checked
-        ]
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            list((pool.map if len(blocks) >= _THREADED_BLOCKS else map)(check_block, blocks))

@@ -179,6 +179,7 @@ def test_another_models_files_go_and_nothing_of_the_users_is_lost(values, files,
         export(tmp_path / "used", build(values, files))
     aside = contents((tmp_path / "used" / "replaced-1").rename(tmp_path / "aside"))
     assert contents(tmp_path / "used") == contents(tmp_path / "clean")
+    aside.pop("generation_config.json", None)  # It moves only if the two models generate differently.
     assert aside == (FILES if foreign else {}) | {"chat_template.jinja": b"edited"}
 
 

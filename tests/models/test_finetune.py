@@ -117,6 +117,16 @@ def finished(tmp_path_factory):
     return folder
 
 
+def test_it_goes_on_from_a_folder_that_holds_an_adapter_too(finished, tmp_path, capsys):
+    shutil.copytree(finished / "model", tmp_path / "model")
+    shutil.copytree(finished / "out" / "adapter", tmp_path / "model", dirs_exist_ok=True)
+    outputs = [
+        run(capsys, model, finished / "text.txt", *SHORT_RUN[2:-1], tmp_path / str(number))
+        for number, model in enumerate([tmp_path / "model", finished / "out" / "model"])
+    ]
+    np.testing.assert_allclose(*map(held_out, outputs), atol=1e-3)
+
+
 def edit(name, old, new):
     return lambda: Path(name).write_bytes(Path(name).read_bytes().replace(old, new))
 
