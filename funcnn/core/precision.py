@@ -23,12 +23,6 @@ def floating(x: ArrayLike, name: str = "input") -> Array:
     return array
 
 
-def product_input(x: ArrayLike, name: str = "input") -> Array:
-    """Returns the input of a matmul or convolution, in the dtype that the product computes in."""
-    array = floating(x, name)
-    return array if autocast_dtype.value is None else array.astype(autocast_dtype.value)
-
-
 def product_operands(**operands: ArrayLike) -> list[Array]:
     """The operands of a matmul or convolution in the dtype that it computes in: `autocast`'s, or their common one."""
     arrays = [floating(x, name) for name, x in operands.items()]

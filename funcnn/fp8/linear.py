@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from funcnn import init
 from funcnn.core import Buffer, Module, Param, replace
 from funcnn.core.node import altered, walk
-from funcnn.core.precision import product_input
+from funcnn.core.precision import product_operands
 from funcnn.core.selection import Where, select
 from funcnn.fp8.product import BLOCK, Operand, product
 from funcnn.fp8.rounding import E4M3, largest, narrow, scale_for
@@ -95,7 +95,7 @@ class FP8Linear(Linear):
         return rounded.astype(weight.dtype) + (weight - fixed)
 
     def _affine(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        x = product_input(x)
+        x, _ = product_operands(input=x, weight=weight)
         check_features(x, weight.shape[1])
         left = Operand(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "input", axis=1)
         right = Operand(weight, "weight", axis=1)

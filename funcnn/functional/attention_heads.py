@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from funcnn.core.precision import accumulator, product_input
+from funcnn.core.precision import accumulator, floating
 from funcnn.functional.attention import mask_array, scaled_dot_product_attention
 from funcnn.functional.dropout import dropout
 from funcnn.functional.linear import check_features, linear
@@ -98,7 +98,7 @@ def attend_heads(
     rng: Array | None,
 ) -> tuple[Array, Array | None]:
     """Everything but the output projection. `extra` is a key and a value to append."""
-    arrays = [product_input(x) for x in inputs]
+    arrays = [floating(x) for x in inputs]
     _check_inputs(arrays, batch_first)
     batched = arrays[0].ndim == 3
     q, k, v = (_project(*parts, heads, batch_first) for parts in zip(arrays, weights, biases, strict=True))

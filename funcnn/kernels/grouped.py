@@ -1,11 +1,13 @@
 """A grouped convolution's weight gradient for the meshes on which XLA partitions its own wrongly."""
 
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from funcnn.core.precision import product_precision
 from funcnn.kernels import compat
 from funcnn.ops.convolution import Geometry, Role, convolution
 from funcnn.ops.windows import span
@@ -25,7 +27,8 @@ def _by_taps(a: Array, b: Array, *, result: Role, geometry: Geometry) -> Array:
         for axis in axes
         for starts in [range(0, axis.kernel * axis.dilation, axis.dilation)]
     ]
-    taps = [jnp.einsum("ngo...,ngi...->goi", y, x[..., *window]) for window in itertools.product(*windows)]
+    product = partial(jnp.einsum, "ngo...,ngi...->goi", precision=product_precision(a.dtype))
+    taps = [product(y, x[..., *window]) for window in itertools.product(*windows)]
     return jnp.stack(taps, -1).reshape(shape)
 
 

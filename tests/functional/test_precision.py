@@ -27,6 +27,17 @@ LAYERS = {
     "transposed convolution": (fn.ConvTranspose1d(4, 4, 3), (2, 4, 5)),
     "bare product": (Bare(), (2, 4)),
 }
+OTHERS = {
+    "norm first": (fn.Sequential(fn.LayerNorm(4), fn.Linear(4, 4)), (2, 4)),
+    "batch norm first": (
+        fn.Sequential(fn.BatchNorm1d(4, track_running_stats=False), fn.Linear(4, 4)),
+        (3, 4),
+    ),
+    "lora": (fn.lora(fn.Sequential(fn.Linear(4, 4)), "0", rank=2), (2, 4)),
+    "fp8": (fn.fp8.Linear(4, 4), (2, 4)),
+    "recurrent": (fn.GRUCell(4, 4), (2, 4)),
+    "transformer": (fn.TransformerEncoderLayer(4, 2, 8, 0.0, norm_first=True), (3, 2, 4)),
+}
 
 
 def precisions(model, shape, dtype=jnp.float32):
@@ -55,9 +66,9 @@ def test_half_precision_products_run_at_full_speed(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", LAYERS | OTHERS)
 def test_a_half_precision_batch_gives_a_float32_models_own_result(name, dtype):
-    model, shape = LAYERS[name]
+    model, shape = (LAYERS | OTHERS)[name]
     params, x = model.init(KEY), jnp.asarray(normal(*shape), dtype)
     run = jax.jit(jax.value_and_grad(lambda params, x: 1e-9 * jnp.sin(model.apply(params, x)).sum()))
     jax.tree.map(

@@ -1,8 +1,9 @@
 """Opt-in settings for running on a CPU."""
 
-import jax
+import ctypes
+import platform
 
-from funcnn.core.memory import glibc
+import jax
 
 # From glibc's <malloc.h>.
 _M_TRIM_THRESHOLD = -1
@@ -24,8 +25,8 @@ def configure_cpu(devices: int | None = None, keep_memory: bool = True) -> None:
     """
     if devices is not None:
         _simulate_devices(devices)
-    if keep_memory and (libc := glibc()):
-        mallopt = libc.mallopt
+    if keep_memory and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
         # XLA allocates on worker threads, whose own arenas would map large blocks all the same.
