@@ -21,7 +21,7 @@ from funcnn.core.leaves import Buffer, Leaf
 from funcnn.core.node import Node, altered, children, own_leaves
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
 from funcnn.core.placement import check_auto_axes, keep_batch_split, placing_gradient
-from funcnn.core.precision import autocast_dtype, bare_products
+from funcnn.core.precision import autocast_dtype, model_precision
 from funcnn.core.scope import Frame, Keys, Scope, gather
 from funcnn.core.slots import Placer, slots
 from funcnn.core.unused import Report, marking_unused
@@ -255,7 +255,7 @@ def run(
     unbound = altered(model, {})
     vars(unbound).pop("_fn_scope", None)
     bound = bind(unbound, Scope(frame, Keys(rng), bool(train)))
-    with autocast_dtype(model._fn_mode.autocast), bare_products(values, model._fn_mode.autocast):
+    with model_precision(values, model._fn_mode.autocast):
         entry = functools.partial(method, bound) if callable(method) else bound._fn_entry(method)
         output = entry(*args, **(kwargs or {}))
     return output, frame.effects.written

@@ -1,6 +1,7 @@
 """Which dtype and precision a computation runs in."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 # Set only while a method of an autocast module runs. `jax.jit` keys its caches on a user context,
 # so a jitted function is traced again under another dtype.
 autocast_dtype = jax.make_user_context(None)
+# Set while a model runs that has no half-precision array and no `autocast` around it.
+_in_wide_model = jax.make_user_context(False)
 
 
 def floating(x: ArrayLike, name: str = "input") -> Array:
@@ -38,12 +41,29 @@ def product_precision(dtype: DTypeLike) -> str:
     return chosen or "highest"
 
 
-def bare_products(params: Any, autocast: DTypeLike | None) -> AbstractContextManager[Any]:
-    """The precision of a model's own `x @ w`. JAX has one setting for all dtypes, so only a wide model raises it."""
-    half = autocast is not None or any(
-        x.dtype in (jnp.float16, jnp.bfloat16) for x in jax.tree.leaves(params)
-    )
-    return nullcontext() if half else jax.default_matmul_precision(product_precision(jnp.float32))
+def weighted_input(x: ArrayLike, weight: Any) -> Array:
+    """The input of a norm or a PReLU, whose dtype is the result's.
+
+    A float32 model widens a float16 one, in which the weight's gradient would underflow. A half-precision model
+    with float32 norms stays narrow, as in PyTorch.
+    """
+    array = floating(x)
+    widen = weight is not None and _in_wide_model.value and autocast_dtype.value is None
+    return array.astype(jnp.float32) if widen and array.dtype == jnp.float16 else array
+
+
+@contextmanager
+def model_precision(arrays: Any, autocast: DTypeLike | None) -> Iterator[None]:
+    """The context of a model's call.
+
+    It raises the precision of the model's own `x @ w` too. JAX has one setting for all dtypes, so a model with
+    half-precision products leaves it alone.
+    """
+    half = any(x.dtype in (jnp.float16, jnp.bfloat16) for x in jax.tree.leaves(arrays))
+    wide = autocast is None and not half
+    precision = jax.default_matmul_precision(product_precision(jnp.float32)) if wide else nullcontext()
+    with autocast_dtype(autocast), _in_wide_model(wide), precision:
+        yield
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:

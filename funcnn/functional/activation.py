@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from funcnn.core.precision import floating
+from funcnn.core.precision import floating, weighted_input
 from funcnn.functional._arguments import dimension, required_rng, widened
 
 SELU_ALPHA = 1.6732632423543772
@@ -75,7 +75,7 @@ def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
 
 def prelu(input: ArrayLike, weight: ArrayLike) -> Array:
     """A leaky ReLU whose slope is `weight`: one number, or one for each channel in dimension 1."""
-    x, weight = floating(input), floating(weight, "weight")
+    x, weight = weighted_input(input, weight), floating(weight, "weight")
     channels = x.shape[1] if x.ndim > 1 else 1
     if weight.shape not in ((), (1,), (channels,)):
         raise ValueError(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from funcnn.core.precision import floating
+from funcnn.core.precision import floating, weighted_input
 from funcnn.functional._arguments import dimension, integers, widened
 from funcnn.ops import norm as ops
 from funcnn.ops.norm import Axes
@@ -90,7 +90,7 @@ def batch_norm(
     Returns:
         `(output, running_mean, running_var)`. The statistics are new in training, and otherwise as given.
     """
-    wide, dtype = widened(input)
+    wide, dtype = widened(weighted_input(input, weight))
     axes = tuple(dimension(dim, wide.ndim) for dim in integers(axis, "axis"))
     if wide.ndim == 0 or len(set(axes)) != len(axes):
         raise ValueError(f"expected distinct dimensions of shape {wide.shape}, got axis={axis}.")
@@ -144,7 +144,7 @@ def instance_norm(
     """
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-    wide, dtype = widened(input)
+    wide, dtype = widened(weighted_input(input, weight))
     count = math.prod(wide.shape[2:])
     if count == 1:
         raise ValueError(f"expected shape (N, C, ...) with more than one position, got {wide.shape}.")
@@ -178,7 +178,7 @@ def group_norm(
 
     `weight` and `bias` have shape `(C,)`.
     """
-    wide, dtype = widened(input)
+    wide, dtype = widened(weighted_input(input, weight))
     if wide.ndim < 2:
         raise ValueError(f"expected shape (N, C, ...), got {wide.shape}. Add the batch dimension.")
     weight, bias = _along(wide, (1,), weight=weight, bias=bias)
@@ -211,7 +211,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Array:
     """Normalises `(..., *normalized_shape)` over `normalized_shape`, the shape of `weight` and `bias`."""
-    wide, dtype = widened(input)
+    wide, dtype = widened(weighted_input(input, weight))
     axes = _trailing_axes(wide, normalized_shape)
     normalized, *_ = ops.standardize(wide, None, None, _eps(eps, wide), axes=axes)
     return ops.affine(normalized, *_along(wide, axes, weight=weight, bias=bias)).astype(dtype)
@@ -227,7 +227,7 @@ def rms_norm(
 
     `eps` defaults to the machine epsilon of float32, or of float64 for float64 input.
     """
-    wide, dtype = widened(input)
+    wide, dtype = widened(weighted_input(input, weight))
     axes = _trailing_axes(wide, normalized_shape)
     if eps is None:
         eps = float(jnp.finfo(wide.dtype).eps)

@@ -33,8 +33,9 @@ OTHERS = {
         fn.Sequential(fn.BatchNorm1d(4, track_running_stats=False), fn.Linear(4, 4)),
         (3, 4),
     ),
+    "prelu first": (fn.Sequential(fn.PReLU(), fn.Linear(4, 4)), (2, 4)),
     "lora": (fn.lora(fn.Sequential(fn.Linear(4, 4)), "0", rank=2), (2, 4)),
-    "fp8": (fn.fp8.Linear(4, 4), (2, 4)),
+    "fp8": (fn.fp8.FP8Linear(4, 4), (2, 4)),
     "recurrent": (fn.GRUCell(4, 4), (2, 4)),
     "transformer": (fn.TransformerEncoderLayer(4, 2, 8, 0.0, norm_first=True), (3, 2, 4)),
 }
@@ -65,11 +66,10 @@ def test_half_precision_products_run_at_full_speed(name):
     assert precisions(fn.autocast(model, jnp.bfloat16), shape) == [False] * 3
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("name", LAYERS | OTHERS)
-def test_a_half_precision_batch_gives_a_float32_models_own_result(name, dtype):
+def test_a_float16_batch_gives_a_float32_models_own_result(name):
     model, shape = (LAYERS | OTHERS)[name]
-    params, x = model.init(KEY), jnp.asarray(normal(*shape), dtype)
+    params, x = model.init(KEY), jnp.asarray(normal(*shape), jnp.float16)
     run = jax.jit(jax.value_and_grad(lambda params, x: 1e-9 * jnp.sin(model.apply(params, x)).sum()))
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, strict=True),
@@ -100,3 +100,8 @@ def test_every_product_of_a_sequence_layer_follows_the_same_rules(name):
     assert set(precisions(model, shape)) == {True}
     assert set(precisions(fn.autocast(model, jnp.bfloat16), shape)) == {False}
     assert jax.eval_shape(model.apply, model.init(KEY), jnp.ones(shape, jnp.float16)).dtype == jnp.float32
+
+
+def test_a_float16_model_with_float32_norms_stays_float16():
+    model = fn.Sequential(fn.Linear(4, 4, dtype=jnp.float16), fn.LayerNorm(4))
+    assert model.apply(model.init(KEY), jnp.ones((2, 4), jnp.float16)).dtype == jnp.float16
