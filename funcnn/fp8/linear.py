@@ -95,7 +95,9 @@ class FP8Linear(Linear):
         return rounded.astype(weight.dtype) + (weight - fixed)
 
     def _affine(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        x, _ = product_operands(input=x, weight=weight)
+        # A low-memory weight is decoded to float32 in any model, so its bias says how wide the model is.
+        plain = weight if self.weight_dtype is None else x if bias is None else bias
+        x, _ = product_operands(input=x, weight=plain)
         check_features(x, weight.shape[1])
         left = Operand(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "input", axis=1)
         right = Operand(weight, "weight", axis=1)

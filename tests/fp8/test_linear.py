@@ -131,9 +131,9 @@ def test_what_is_not_finite_never_becomes_finite(recipe):
 
 @pytest.mark.parametrize(
     ("given_dtype", "autocast", "expected"),
-    [("bfloat16", None, "bfloat16"), ("float16", None, "float16"), ("float32", "bfloat16", "bfloat16")],
+    [("bfloat16", None, "float32"), ("float16", None, "float32"), ("float32", "bfloat16", "bfloat16")],
 )
-def test_the_output_has_the_inputs_or_autocasts_dtype(given_dtype, autocast, expected):
+def test_the_output_has_the_wider_or_autocasts_dtype(given_dtype, autocast, expected):
     layer = FP8Linear(128, 128)
     x, params = jnp.asarray(100 * normal(16, 128), given_dtype), parameters()
     y, grads, dx = passes(fn.autocast(layer, autocast) if autocast else layer)(params, {}, x, normal(16, 128))
