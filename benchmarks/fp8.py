@@ -65,6 +65,7 @@ def funcnn_step(name, x, blocks):
     model = fn.Sequential(*(Block(x.shape[-1]) for _ in range(blocks)))
     if CONVERSIONS[name] is not None:
         model = fn.fp8.convert_to_float8_training(model, **CONVERSIONS[name])
+    model = model if name == "float32" else fn.autocast(model, jnp.bfloat16)
     opt = fn.fp8.adamw(RATE) if name == "low-memory" else fn.optim.adamw(RATE)
     run = fn.TrainState.create(model.init(jax.random.key(0)), opt, state=model.init_state())
     gradient = fn.fp8.value_and_grad(lambda params: mean_square(model.apply(params, x, state=run.state)))

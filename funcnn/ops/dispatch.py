@@ -13,7 +13,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from funcnn.ops._staging import Bilinear, Call, Form, Function, on_one_device, stage
+from funcnn.ops._staging import stage
+from funcnn.ops._steps import Bilinear, Call, Form, Function, on_one_device
 
 __all__ = ["KERNELS", "Bilinear", "Kernel", "differentiated", "kernel", "on_one_device", "reference_kernels"]
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from funcnn.ops.entries import entries
 from funcnn.optim.transform import Groups, LeafStep, Moments, Rate, Rule, check_range, in_use, transformation
 
 
@@ -36,7 +37,7 @@ class _SGD(Rule):
 
     def at(self, steps: Array, lr: Any) -> LeafStep:
         # The first gradient enters the buffer whole.
-        share = jnp.where((steps == 0) | (self.momentum == 0), 1, 1 - self.dampening)
+        share = entries(jnp.where((steps == 0) | (self.momentum == 0), 1, 1 - self.dampening))
 
         def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
             grad = self.decayed(grad, param)
@@ -77,8 +78,8 @@ class _Adam(Rule):
     def at(self, steps: Array, lr: Any) -> LeafStep:
         beta1, beta2 = self.betas
         count = steps.astype(float) + 1
-        rate = -lr / _bias_correction(beta1, count)
-        unbias = _bias_correction(beta2, count) ** -0.5
+        rate = entries(-lr / _bias_correction(beta1, count))
+        unbias = entries(_bias_correction(beta2, count) ** -0.5)
         shrink = lr * self.weight_decay
 
         def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
