@@ -1,6 +1,7 @@
 """The saves that this process is writing behind its training loop."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,23 @@ from typing import Any
 # A folder's saves hold its lock in turn, so the last to start is the last to end.
 _last_saves: dict[tuple[int, str], Future[None]] = {}
 _changing = threading.RLock()
+
+
+class _Unsettled(dict[Future[None], tuple[int, str]]):
+    """The folder of each save that is running, or whose error nobody has been given.
+
+    An `atexit` function cannot set the exit status, and `os._exit` there would skip the program's own cleaning
+    up. So this lives in `sys`, which Python takes apart last, and fails the program from there.
+    """
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid, leave: Callable[[int], Any] = os._exit) -> None:
+        for process, _ in self.values():
+            if process == getpid():
+                leave(1)
+
+
+def _unsettled() -> _Unsettled:
+    return vars(sys).setdefault("_funcnn_saves", _Unsettled())
 
 
 def _key(folder: Path) -> tuple[int, str]:
@@ -23,7 +41,10 @@ def in_background(function: Callable[[], Any]) -> Future[Any]:
         return pool.submit(function)
     except RuntimeError:
         future: Future[Any] = Future()
-        future.set_result(function())
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
         return future
     finally:
         pool.shutdown(wait=False)
@@ -37,14 +58,32 @@ def start_save(folder: Path, write: Callable[[], None]) -> Future[None]:
         with _changing:
             if _last_saves.get(key) is done:
                 del _last_saves[key]
+            if done.exception() is None:
+                _unsettled().pop(done, None)
 
     with _changing:
         future = _last_saves[key] = in_background(write)
+        _unsettled()[future] = key
     future.add_done_callback(forget)
     return future
 
 
 def finish_saves(folder: Path) -> None:
-    """Waits for the folder's saves. Their errors are left for the Managers that started them."""
+    """Waits for the folder's saves. Their errors are left for `raise_failure`."""
     if (future := _last_saves.get(_key(folder))) is not None:
         future.exception()
+
+
+def raise_failure(save: Future[None]) -> None:
+    """Raises the error of a save that has ended, if it has one. The program then knows of it."""
+    with _changing:
+        _unsettled().pop(save, None)
+    save.result()
+
+
+def raise_failures(folder: Path) -> None:
+    """Raises an error of the folder's saves that nobody has been given, as when its Manager was dropped."""
+    with _changing:
+        ended = [save for save, key in _unsettled().items() if key == _key(folder) and save.done()]
+    for save in ended:
+        raise_failure(save)

@@ -14,7 +14,13 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from funcnn.checkpoint.background import finish_saves, in_background, start_save
+from funcnn.checkpoint.background import (
+    finish_saves,
+    in_background,
+    raise_failure,
+    raise_failures,
+    start_save,
+)
 from funcnn.checkpoint.files import (
     CheckpointError,
     local_path,
@@ -99,6 +105,8 @@ class Manager:
         self._keep_best = _count(keep_best, "keep_best", 0)
         self._mode, self._timeout = mode, timeout
         self._saving: Future[None] | None = None
+        self._saved: set[int] = set()
+        self._has_restored = False
         # What reading or writing all of a step showed: its files' fingerprint, and its damage if any.
         self._verdicts: dict[int, tuple[Any, str | None]] = {}
 
@@ -112,16 +120,15 @@ class Manager:
         """Returns when the last save is durable, or raises its error. Every other method calls it first."""
         finish_saves(self.folder)
         if self._saving is not None:
-            error = self._saving.exception()
-            self._saving = None
-            if error is not None:
-                raise error
+            saving, self._saving = self._saving, None
+            raise_failure(saving)
 
     def save(self, step: int, tree: Any, extra: Any = None, *, metric: float | None = None) -> None:
         """Starts to save `tree`, and returns once the next step may donate or change its arrays.
 
         Args:
-            step: Its number. A step that exists is replaced atomically.
+            step: Its number. A step that exists is replaced atomically, but one behind the newest only if
+                this Manager saved it, or has restored any.
             tree: A pytree of JAX and numpy arrays, random keys, Python scalars, strings and None.
             extra: JSON data that `extra()` returns, such as the position in the data. Each process has its own.
             metric: What `keep_best` and `best_step` compare. A step with none, or NaN, is never the best.
@@ -130,6 +137,7 @@ class Manager:
         with contextlib.ExitStack() as stack:
             with together("saving"):
                 self.wait()
+                raise_failures(self.folder)
                 step = _count(step, "step", 0)
                 score = None if metric is None or not math.isfinite(metric) else float(metric)
                 fields = {"extra": as_json(extra), "metric": score, "mode": self._mode}
@@ -137,7 +145,7 @@ class Manager:
                 if jax.process_index() == 0:
                     stack.enter_context(locked(self.folder))
                     check_replaceable(step_folder(self.folder, step))
-                    self._warn_if_behind(step)
+                    self._check_behind(step)
                     make_folder(staging_folder(self.folder, token))
             agreed = gather(step, int(token[:8], 16), int(token[8:], 16))
             if (agreed[:, 0] != step).any():
@@ -153,9 +161,15 @@ class Manager:
             checksums = in_background(snapshot.checksums)
             write = functools.partial(self._write, stack.pop_all(), attempt, snapshot, checksums, fields)
             self._saving = start_save(self.folder, write)
+            self._saved.add(step)
 
-    def _warn_if_behind(self, step: int) -> None:
+    def _check_behind(self, step: int) -> None:
         later = [other for other in find_steps(self.folder) if other > step and self._manifest(other)]
+        if later and not self._has_restored and step not in self._saved and self._manifest(step):
+            raise FileExistsError(
+                f"saving would replace step {step} of a run that has reached step {later[-1]} in {self.folder}. "
+                "Restore one of its steps with this Manager first, or delete them, or use another folder."
+            )
         if later:
             warnings.warn(
                 f"saving step {step}, but {self.folder} already has step {later[-1]}, which `restore` "
@@ -368,4 +382,5 @@ class Manager:
             self._verdicts[step] = seen, None if failure is None else str(failure)
         if failure is not None:
             raise failure
+        self._has_restored = True
         return tree

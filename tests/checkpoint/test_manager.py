@@ -2,10 +2,13 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import errno
 import json
 import os
 import stat
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -269,7 +272,8 @@ def test_managers_on_one_folder_take_turns(tmp_path, recwarn):
     def run(seed):
         with Manager(tmp_path) as manager:
             for step in range(4):
-                manager.save(step, tree(seed), extra=seed)
+                with contextlib.suppress(FileExistsError):  # Another Manager is ahead.
+                    manager.save(step, tree(seed), extra=seed)
                 save(tmp_path / "latest.safetensors", fn.Identity(), {})
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -364,6 +368,17 @@ def test_saving_behind_the_newest_step_warns_and_loses_neither(tmp_path):
         assert filled(tmp_path, 1, 2, keep=1).steps() == [2, 10]
 
 
+def test_only_a_run_that_restored_replaces_steps_behind_the_newest(tmp_path):
+    filled(tmp_path, 1, 2, 3)
+    with Manager(tmp_path) as manager:
+        with pytest.raises(FileExistsError, match="step 2 of a run that has reached step 3"):
+            manager.save(2, tree(7))
+        assert_identical(manager.restore(tree(0), 2), tree(2))
+        with pytest.warns(UserWarning, match="already has step 3"):
+            manager.save(2, tree(7))
+        assert_identical(manager.restore(tree(0), 2), tree(7))
+
+
 @pytest.mark.parametrize("step", [1, 2], ids=["overwriting", "a new step"])
 def test_a_crash_at_any_moment_leaves_the_old_or_the_new_state(step, tmp_path, monkeypatch):
     manager, seen = filled(tmp_path / "run", 1, keep=1), []
@@ -408,6 +423,28 @@ def test_a_background_failure_surfaces_once_at_the_next_call(call, tmp_path, mon
         call(manager)
     assert os.listdir(tmp_path) == ["step-00000001"]
     assert_identical(manager.restore(tree(0)), tree(1))
+
+
+DROPPED = """
+import atexit, sys, unittest.mock
+from funcnn.checkpoint import Manager
+
+log = open(sys.argv[1] + "/log", "w")
+atexit.register(log.write, " and closed")
+unittest.mock.patch("funcnn.checkpoint.safetensors_file.create", side_effect=OSError("full")).start()
+Manager(sys.argv[1]).save(1, {})
+try:
+    Manager(sys.argv[1]).save(2, {})
+except OSError as error:
+    log.write(str(error))
+Manager(sys.argv[1]).save(3, {})
+"""
+
+
+def test_the_failure_of_a_dropped_manager_stops_the_next_save_or_fails_the_program(tmp_path):
+    ended = subprocess.run([sys.executable, "-c", DROPPED, tmp_path], capture_output=True, text=True)
+    assert (ended.returncode, (tmp_path / "log").read_text()) == (1, "full and closed")
+    assert "step-00000003 failed: full" in ended.stderr and "Traceback" not in ended.stderr
 
 
 def edit_manifest(folder, sign, **changes):
