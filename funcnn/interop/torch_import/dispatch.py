@@ -160,7 +160,7 @@ def _in_jax(rule: Rule, op: Any, args: Any, kwargs: dict[str, Any], cells: dict[
         return _result(op, Cell(context.next_key, specs.strides, False), specs)
     differentiable = torch.is_grad_enabled()
     values = {key: cell.read() for key, cell in cells.items()}
-    operands = [*values.values(), *(args[1:] if torch.Tag.pointwise in op.tags else ())]
+    operands = [*values.values(), *(tensors_in(args, int) if torch.Tag.pointwise in op.tags else ())]
     wide = any(integers.needs_64_bits(op, spec.dtype, operands) for spec in tensors_in(specs, Spec)[:1])
 
     def argument(value: Any) -> Any:
