@@ -53,7 +53,7 @@ def _copy_out(part: jax.Array) -> np.ndarray:
     return np.asarray(jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part]))
 
 
-def _to_host(array: Any) -> np.ndarray:
+def to_host(array: Any) -> np.ndarray:
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     if array.is_fully_replicated:
@@ -83,7 +83,7 @@ def _exported(slot: Slot, stored: Any, layer: Shape) -> Any:
         return value
     if isinstance(value, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(value.shape, wide)
-    return np.array(_to_host(value), wide)
+    return np.array(to_host(value), wide)
 
 
 def state_dict(model: Module, params: Tree, state: Tree | None = None) -> dict[str, Any]:
@@ -215,7 +215,7 @@ def write_weights(
         metadata: More entries for the metadata of each file.
     """
     shards = _split(tensors, math.inf if max_shard_size is None else _parse_size(max_shard_size))
-    arrays = (_to_host(tensor.make()) for shard in shards for tensor in shard.values())
+    arrays = (to_host(tensor.make()) for shard in shards for tensor in shard.values())
     with together(f"saving {target}"):
         try:
             if jax.process_index() == 0:

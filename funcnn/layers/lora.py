@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -33,11 +34,21 @@ _OWNED = "owned_by_lora"
 
 
 @dataclasses.dataclass(frozen=True)
+class Source:
+    """A pretrained model's folder, its commit on the Hub, and the arguments that chose what was built from it."""
+
+    folder: Path
+    revision: str | None
+    arguments: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
 class _Origin:
     """What a checkpoint gave a model, by key, and the keys whose values a merge has changed since."""
 
     shapes: Mapping[str, tuple[int, ...]]
     ties: list[list[str]]
+    source: Source | None
     merged: frozenset[str] = frozenset()
 
 
@@ -180,14 +191,14 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
     return swap_leaves(plain, freed), nest(values)
 
 
-def loaded(model: Module, fresh: Collection[str] = ()) -> Any:
+def loaded(model: Module, fresh: Collection[str] = (), source: Source | None = None) -> Any:
     """The model, with a note that a checkpoint gave all its keys but `fresh`. It still equals `model`."""
     shapes = {key: slot.leaf.shape for key, slot, _ in entries(model) if key not in fresh}
     ties = [slot.keys() for slot in slots(model).values() if len(slot.paths) > 1 and not slot.stack]
-    return altered(model, {"_fn_origin": _Origin(shapes, ties)})
+    return altered(model, {"_fn_origin": _Origin(shapes, ties, source)})
 
 
-def _origins(model: Module) -> Iterator[tuple[str, Module, _Origin]]:
+def origins(model: Module) -> Iterator[tuple[str, Module, _Origin]]:
     """The parts of a model that are `loaded`, with the prefix of their keys."""
     for path, part in walk(model):
         if "_fn_origin" in vars(part):
@@ -198,7 +209,7 @@ def lacking(model: Module) -> list[Slot]:
     """The leaves, within the parts of `model` that are `loaded`, that their checkpoint did not give."""
     table, factors = slots(model), _factors(model)
     found = []
-    for _, part, origin in _origins(model):
+    for _, part, origin in origins(model):
         for key, slot in slots(part).items():
             shapes = [origin.shapes.get(name) for path in slot.paths for name in layer_names(path)]
             if key not in factors and slot.leaf.shape not in shapes:
@@ -208,13 +219,13 @@ def lacking(model: Module) -> list[Slot]:
 
 def base_ties(model: Module) -> list[list[str]]:
     """The groups of keys that were tied when the model was loaded."""
-    return [[prefix + key for key in keys] for prefix, _, origin in _origins(model) for keys in origin.ties]
+    return [[prefix + key for key in keys] for prefix, _, origin in origins(model) for keys in origin.ties]
 
 
 def adapter_slots(model: Module) -> list[Slot]:
     """What an adapter must hold: all that differs from the base checkpoint, or that training can change."""
     certain = _factors(model) | {id(slot.leaf) for slot in lacking(model)}
-    for _, part, origin in _origins(model):
+    for _, part, origin in origins(model):
         certain |= {id(slot.leaf) for key, slot, _ in entries(part) if key in origin.merged}
 
     def belongs(leaf: Any) -> bool:

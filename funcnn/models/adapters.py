@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
@@ -22,15 +21,12 @@ from funcnn.checkpoint.sources import steady
 from funcnn.core import Module
 from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing
-from funcnn.core.scope import gather
 from funcnn.core.slots import Slot, entries, slots
 from funcnn.layers import Embedding, Linear, MultiheadAttention
-from funcnn.layers.lora import LoRA, adapter_slots, adapters_of, base_ties, lacking, lora, owning
+from funcnn.layers.lora import adapter_slots, adapters_of, base_ties, lacking, lora, origins, owning
 from funcnn.layers.ties import untie
+from funcnn.models.adapter_base import changed_since_loading, check_folder, family_of_model
 from funcnn.models.adapter_config import ADAPTER_CONFIG, Options, describe, read_options
-from funcnn.models.config import Config
-from funcnn.models.keys import renamer
-from funcnn.models.registry import UNKNOWN, family_of
 from funcnn.sharding import Plan
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -38,6 +34,7 @@ _PREFIX = "base_model.model."
 _A, _B = "lora_A.weight", "lora_B.weight"
 # The entry of the weights' metadata that says which of the base's parameters in the file train.
 _TRAINS = "funcnn.trains"
+_BASE = "funcnn.base"
 
 
 def save_adapter(
@@ -45,8 +42,8 @@ def save_adapter(
 ) -> None:
     """Writes what the model adds to its base, for `peft.PeftModel.from_pretrained` or `load_adapter`.
 
-    That is the adapters, every other parameter that trains, whatever the base's checkpoint lacks, and the
-    buffers. With several processes, all of them must call this.
+    That is the adapters, every other parameter that trains, whatever the base's checkpoint lacks or
+    has other values for, and the buffers. With several processes, all of them must call this.
 
     Args:
         folder: Where `adapter_model.safetensors` and `adapter_config.json` go.
@@ -64,7 +61,14 @@ def save_adapter(
         _check_buffers_fixed(model, held)
         held = {slot for slot in held if slot.is_param}
     folder = local_path(folder)
-    _check_base(folder, model, params, adapters, held)
+    check_folder(folder, model, params, held)
+    if changed := changed_since_loading(model, params, held):
+        warnings.warn(
+            f"the adapter also holds {listing([slot.name for slot in changed], 3)}, which differ from the base's "
+            "checkpoint. For a smaller adapter, export the changed base and load that before fn.lora.",
+            stacklevel=2,
+        )
+        held.update(changed)
 
     targets = {_target(name, layers): adapter for name, adapter in adapters.items()}
     saved = {key for key, slot, _ in entries(model) if slot in held}
@@ -86,15 +90,31 @@ def save_adapter(
     whole = _whole(model, saved, wrapped, layers)
     _check_ties(model, whole)
     named = {file_name(name): adapter for name, adapter in targets.items()}
+    source = next((origin.source for prefix, _, origin in origins(model) if not prefix), None)
     values = describe(model, named, layers, [file_name(name) for name in whole])
+    values["revision"] = source and source.revision
     trains = {key: slot.leaf.trainable for key, slot, _ in entries(model) if key in saved and slot.is_param}
     write_weights(
         folder / _WEIGHTS[0],
         tensors,
         companions=lambda _: {ADAPTER_CONFIG: json_bytes(values)},
         rivals=_WEIGHTS[1:],
-        metadata={_TRAINS: json.dumps({key: on for key, on in trains.items() if not key.endswith((_A, _B))})},
+        metadata={
+            _TRAINS: json.dumps({key: on for key, on in trains.items() if not key.endswith((_A, _B))}),
+            _BASE: json.dumps(source.arguments if source else {}),
+        },
     )
+
+
+def base_arguments(source: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
+    """What `from_pretrained` was given for the base of an adapter from `save_adapter`."""
+    folder = checkpoint.resolve(source, revision=revision, files=_WEIGHTS, weights=False)
+    return _record(folder / _WEIGHTS[0], _BASE)
+
+
+def _record(path: Path, name: str) -> dict[str, Any]:
+    text = read_metadata(path).get(name, "{}") if path.is_file() else "{}"
+    return parse_json(str(text).encode(), path, "metadata")
 
 
 def _layers(model: Module) -> dict[str, Any]:
@@ -106,14 +126,9 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _family(model: Module) -> Any:
-    config = getattr(model, "config", None)
-    return family_of(config) if isinstance(config, Config) else UNKNOWN
-
-
 def _file_keys(model: Module) -> Callable[[str], str]:
     """From the model's keys to those of the same model in PyTorch."""
-    family = _family(model)
+    family = family_of_model(model)
 
     def file_key(key: str) -> str:
         factor = next((end for end in (_A, _B) if key.endswith(end)), "weight")
@@ -195,37 +210,6 @@ def _check_buffers_fixed(model: Module, held: Collection[Slot]) -> None:
         )
 
 
-def _check_base(
-    folder: Path, model: Module, params: Tree, adapters: Mapping[str, LoRA], held: Collection[Slot]
-) -> None:
-    """Raises if the folder holds another model than the base, since loaders would put the adapter on that."""
-    if not (folder / "config.json").is_file():
-        return
-    try:
-        tensors = checkpoint.read(folder)
-    except FileNotFoundError:
-        return
-    keys = {key: (slot, layer) for key, slot, layer in entries(model)}
-    rename, values = renamer(_family(model), keys), gather(model, params, "params")
-    found = {rename(key): tensor for key, tensor in tensors.items()}
-    if any(key and key.endswith(_A) for key in found):
-        return  # The only weights are an earlier adapter's.
-    for name in adapters:
-        slot, layer = keys[f"{name}.weight".lstrip(".")]
-        if slot in held:
-            continue
-        weight = slot.logical(values[slot.name], layer)
-        stored = next((found[key] for key in slot.keys(layer) if key in found), None)
-        if stored is not None and tuple(stored.shape) == weight.shape:
-            as_loaded = slot.leaf._load(slot.leaf._store(jnp.asarray(np.asarray(stored), weight.dtype)))
-            if jnp.array_equal(np.asarray(as_loaded), weight):
-                continue
-        raise ValueError(
-            f"{folder} holds a model whose {name}.weight is not this adapter's base; it may have the adapter "
-            "merged in. Loaders would apply the adapter to it, so save the adapter in a folder of its own."
-        )
-
-
 @overload
 def load_adapter(
     source: str | os.PathLike[str],
@@ -273,7 +257,7 @@ def load_adapter(
         options = read_options(folder)
         path = next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder / _WEIGHTS[0])
         stored = checkpoint.read(path)
-        record = read_metadata(path).get(_TRAINS, "{}") if path.name == _WEIGHTS[0] else "{}"
+        record = _record(folder / _WEIGHTS[0], _TRAINS)
     if adapters := adapters_of(model):
         raise ValueError(f"there is already an adapter on {listing(adapters, 3)}. Call fn.merge_lora first.")
     tensors, copied, alphas = _translated(model, stored, options)
@@ -292,7 +276,7 @@ def load_adapter(
             f"{listing(absent)} start untrained: neither the base nor {source} has them.", stacklevel=2
         )
 
-    trained = _trained(model, tensors, copied, options, parse_json(record.encode(), path, "metadata"))
+    trained = _trained(model, tensors, copied, options, record)
     for (rank, alpha), names in alphas.items():
         model = lora(
             model, _among(names), rank, alpha, dropout=options.lora_dropout, trainable=trained or None

@@ -20,9 +20,9 @@ from funcnn.core import Module, replace
 from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing, suggestion
 from funcnn.core.slots import entries, slots
-from funcnn.layers.lora import loaded
+from funcnn.layers.lora import Source, loaded
 from funcnn.models.adapter_config import ADAPTER_CONFIG, read_options
-from funcnn.models.adapters import load_adapter
+from funcnn.models.adapters import base_arguments, load_adapter
 from funcnn.models.companions import COMPANIONS, read_companions
 from funcnn.models.config import Config
 from funcnn.models.family import Family
@@ -68,6 +68,11 @@ def from_pretrained(
     folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
     revision = folder.name if folder != local_path(source) else None
     adapter = (source, revision) if (folder / ADAPTER_CONFIG).is_file() else None
+    if adapter:
+        recorded = base_arguments(*adapter)
+        num_labels = recorded.get("num_labels") if num_labels is None else num_labels
+        architecture = architecture or recorded.get("architecture")
+        config = {**recorded.get("config", {}), **(config or {})}
     if adapter and not (folder / "config.json").is_file():
         source, revision = _base_of(folder, source)
         folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
@@ -78,6 +83,10 @@ def from_pretrained(
         # Whatever is wrong with the configuration shows before the weights are downloaded.
         original, changes = _read_config(folder, source), config or {}
         build, chosen = choose(_overridden(original, changes), architecture, num_labels)
+        # A new head forgets what the old one's outputs meant, but not what the user says of its own.
+        chosen = chosen.with_(
+            **{name: changes[name] for name in ("problem_type", "label2id") if name in changes}
+        )
         model = _built(build, chosen)
         _check_read(changes, original, chosen, model)
         tensors = checkpoint.read(source, revision=revision)
@@ -110,7 +119,10 @@ def from_pretrained(
     )
     given = found.keys() - matching([key for key in found if key], skipped)
     unfilled = [slot.keys(layer) for key, slot, layer in entries(model) if matching([key], skipped)]
-    model = loaded(model, {key for keys in unfilled if given.isdisjoint(keys) for key in keys})
+    lacking = {key for keys in unfilled if given.isdisjoint(keys) for key in keys}
+    name = getattr(architecture, "__name__", repr(architecture)) if callable(architecture) else architecture
+    arguments = {"num_labels": num_labels, "architecture": name, "config": dict(Config(changes).items())}
+    model = loaded(model, lacking, Source(folder, revision, arguments))
     if adapter is None:
         return model, params, state
     return load_adapter(adapter[0], model, params, state, sharding=sharding, revision=adapter[1])

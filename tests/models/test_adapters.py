@@ -1,6 +1,7 @@
 """Adapter files against peft, in both directions."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -240,6 +241,56 @@ def test_an_adapter_holds_what_an_earlier_merge_changed(tmp_path):
     model = fn.lora(merged, "lm_head")
     with pytest.raises(ValueError, match="cannot say that they now differ"):
         fn.models.save_adapter(tmp_path / "adapter", model, trained(model, start))
+
+
+def test_an_adapter_holds_the_weights_that_changed_before_it_was_added(tmp_path):
+    reference, base, params = tiny.pair(
+        "BertForSequenceClassification", tmp_path / "base", num_hidden_layers=1
+    )
+    base = base.with_(classifier=fn.Linear(16, 2))
+    params["classifier"] = base.classifier.init(jax.random.key(1))
+    table = params["bert"]["embeddings"]["word_embeddings"]
+    table["weight"] = table["weight"].at[1].add(np.arange(16))
+    model = fn.lora(base, "*.query")
+    params = trained(model, params)
+    with pytest.warns(UserWarning, match="word_embeddings.weight.*classifier.bias.*differ from the base"):
+        fn.models.save_adapter(tmp_path / "adapter", model, params)
+    assert len(fn.checkpoint.read(tmp_path / "adapter")) == 2 + 3
+    tiny.assert_same_outputs(peft.PeftModel.from_pretrained(reference, tmp_path / "adapter"), model, params)
+    again, loaded, _ = fn.models.from_pretrained(tmp_path / "adapter")
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded, params))
+    assert training(again) == training(model)
+    with pytest.raises(ValueError, match=r"not this adapter's base.*word_embeddings"):
+        fn.models.save_adapter(tmp_path / "base", model, params)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("form", ["bfloat16", "FP8", "gone"])
+def test_a_base_in_another_form_does_not_count_as_changed(form, tmp_path):
+    tiny.make("GPT2LMHeadModel", tmp_path / "base", n_layer=1)
+    dtype = "bfloat16" if form == "bfloat16" else None
+    model, params, _ = fn.models.from_pretrained(tmp_path / "base", dtype=dtype)
+    if form == "FP8":
+        model = fn.fp8.convert_to_float8_training(model, "*.mlp", weight_dtype="float16")
+    if form == "gone":
+        shutil.rmtree(tmp_path / "base")
+    model = fn.lora(model, "*.c_fc")
+    fn.models.save_adapter(tmp_path / "adapter", model, model.init(jax.random.key(0), reuse=params))
+    assert len(fn.checkpoint.read(tmp_path / "adapter")) == 2
+
+
+def test_an_adapter_opens_on_the_base_that_it_was_trained_on(tmp_path):
+    tiny.make("BertModel", tmp_path / "base", num_hidden_layers=1)
+    base, params, _ = fn.models.from_pretrained(
+        tmp_path / "base",
+        num_labels=3,
+        architecture="BertForTokenClassification",
+        config={"hidden_act": "relu", "problem_type": "regression"},
+    )
+    model = fn.lora(base, "*.query")
+    fn.models.save_adapter(tmp_path / "adapter", model, trained(model, params))
+    again = fn.models.from_pretrained(tmp_path / "adapter")[0]
+    assert again == model and again.config.problem_type == "regression"
 
 
 def test_an_adapter_on_transformers_resnet_has_its_keys(tmp_path):
