@@ -6,14 +6,14 @@ Convolutions work channels last here. XLA cancels the transposes around a norm t
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from funcnn.kernels.cpu.channels_last import moved
 from funcnn.kernels.cpu.fusion import computed_once, stored
 from funcnn.ops import norm
-from funcnn.ops.dispatch import differentiated, on_one_device
+from funcnn.ops.dispatch import on_one_device
 from funcnn.ops.norm import Axes
 
 # A smaller array stays in the cache, where a second pass costs less than a second kernel.
@@ -68,10 +68,10 @@ class _Sample(NamedTuple):
         return cls(image, tuple(max(axis - 1, 0) for axis in axes) if image else axes, size, groups)
 
     def arranged(self, *arrays: Array | None) -> Any:
-        return _moved(arrays, 1, -1) if self.image else arrays
+        return moved(arrays, 1, -1) if self.image else arrays
 
     def restored(self, *arrays: Array | None) -> Any:
-        return _moved(arrays, -1, 1) if self.image else arrays
+        return moved(arrays, -1, 1) if self.image else arrays
 
     def stored(self, x: Array) -> Array:
         """Between convolutions a gradient is a chain of cheap steps, which each of its readers would repeat."""
@@ -81,10 +81,6 @@ class _Sample(NamedTuple):
         means = norm.shared_by_group(sums / self.size, self.groups)
         # Fused into a large kernel, the step from a channel to its group keeps that kernel from vectorising.
         return means if self.groups is None else stored(means)
-
-
-def _moved(arrays: Any, source: int, target: int) -> Any:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, source, target), arrays)
 
 
 def _keep(*arrays: Any, **settings: Any) -> Any:
@@ -137,14 +133,7 @@ def _has_both(x: Array, weight: Array | None, bias: Array | None) -> bool:
     return weight is not None and bias is not None and weight.shape == bias.shape
 
 
-def _with_channels_last(*arrays: Any) -> Array:
-    return _moved(norm.standardize_with.reference(*_moved(arrays, 1, -1)), -1, 1)
-
-
 norm.standardize.register(
     "cpu", forward=lambda *arrays, **settings: _keep(*arrays, **settings)[0], keep=_keep, backward=_backward
-)
-norm.standardize_with.register(
-    "cpu", when=lambda x, mean, *_: x.ndim > 2 and mean.shape[1] > 1, **differentiated(_with_channels_last)
 )
 norm.affine.register("cpu", backward=_affine_backward, when=_has_both)
