@@ -69,11 +69,15 @@ def check(module, *args, rewrite=None, jit=jax.jit, tolerance=1e-4, reference=No
     grads, (out, new_state) = step(params, state, *arrays((args, kwargs, cotangents)))
     close(out, outputs, tolerance, "")
     close(flatten(new_state), buffers, tolerance, "the buffer ")
-    floats = {name: gradient for name, gradient in gradients.items() if gradient.is_floating_point()}
+    close_gradients(flatten(grads), gradients, 10 * tolerance)
+    return model, params, state
+
+
+def close_gradients(ours, theirs, tolerance):
+    floats = {name: gradient for name, gradient in theirs.items() if gradient.is_floating_point()}
     # A gradient that is zero in theory is rounding noise, of a size that the others set.
     noise = 1e-2 * max((float(gradient.norm()) for gradient in floats.values()), default=0)
-    close(flatten(grads), floats, 10 * tolerance, "the gradient of ", noise)
-    return model, params, state
+    close(ours, floats, tolerance, "the gradient of ", noise)
 
 
 def shapes(values):

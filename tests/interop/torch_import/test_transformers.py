@@ -9,36 +9,47 @@ import pytest
 
 import funcnn as fn
 from funcnn.core.paths import flatten
-from tests.interop.torch_import.helpers import arrays, check, data, torch
+from tests.interop.torch_import.helpers import arrays, check, data, expected, torch
 
 transformers = pytest.importorskip("transformers")
 
 from benchmarks.scoreboard import tiny  # noqa: E402
-from benchmarks.scoreboard.check import close, leaves  # noqa: E402
+from benchmarks.scoreboard.check import close, close_gradients, leaves  # noqa: E402
 
 KEY = jax.random.key(0)
 TYPES = """roberta distilbert deberta-v2 modernbert mpnet qwen3 gemma3_text phi3 gpt_neox opt mixtral mamba bart
     whisper wav2vec2 vit dinov2 swin convnext clip"""
-SMALLER = {
+ONE_LAYER = {"num_hidden_layers": 1}
+SMALLER = dict.fromkeys("roberta distilbert deberta-v2 mpnet phi3 gpt_neox opt mixtral vit".split(), ONE_LAYER) | {
+    "bart": {"encoder_layers": 1, "decoder_layers": 1},
+    "whisper": {"encoder_layers": 1, "decoder_layers": 1},
     "swin": {"depths": [2, 1], "num_heads": [2, 2], "image_size": 16},
     "convnext": {"depths": [1, 1], "hidden_sizes": [8, 16], "num_stages": 2, "out_features": None},
-    "wav2vec2": {"conv_dim": [8, 8], "conv_kernel": [10, 8], "conv_stride": [10, 8]},
+    "wav2vec2": ONE_LAYER | {"conv_dim": [8, 8], "conv_kernel": [10, 8], "conv_stride": [10, 8]},
 }
 
 
-def squares(model, batch):
-    return sum(jnp.mean(leaf**2) for leaf in leaves(model(**batch)).values())
-
-
 @pytest.mark.parametrize("model_type", TYPES.split())
-def test_a_model_equals_pytorch_and_trains(model_type):
+def test_a_training_step_gives_pytorchs_outputs_and_gradients(model_type):
     module, inputs = tiny.build(model_type, **SMALLER.get(model_type, {}))
-    model, params, state = check(module, **inputs)
-    opt = fn.optim.sgd(1e-2)
+    model, params, state = fn.interop.from_torch(module)
+    outputs, cotangents, gradients, _ = expected(module, (), inputs)
+
+    def loss(model, batch):
+        out = leaves(model(**batch))
+        total = sum((out[name] * cotangent).sum() for name, cotangent in arrays(cotangents).items())
+        return total, {name: out[name] for name in cotangents}
+
+    # One program does it all: without dropout, and with a step so long that it shows the gradient.
+    opt = fn.optim.sgd(1024.0)
     run = fn.TrainState.create(params, opt, state=state, rng=KEY)
-    run, metrics = fn.train_step(model, squares, opt)(run, arrays(inputs))
-    assert np.isfinite(metrics["loss"]) and 0 < metrics["grad_norm"] < np.inf
-    assert any((new != flatten(params)[name]).any() for name, new in flatten(run.params).items())
+    run, metrics = fn.train_step(fn.eval_mode(model, ""), loss, opt)(run, arrays(inputs))
+    close(metrics, {name: outputs[name] for name in cotangents}, 1e-4, "")
+    steps = jax.tree.map(lambda old, new: (np.asarray(old) - np.asarray(new)) / 1024, params, run.params)
+    close_gradients(flatten(steps), gradients, 1e-3)
+
+    trained = jax.eval_shape(lambda: model.apply(params, **arrays(inputs), state=state, train=True, rng=KEY))
+    assert trained[0].shape == outputs[next(iter(outputs))].shape
 
 
 def test_a_unet_equals_pytorch():
