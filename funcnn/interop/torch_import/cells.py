@@ -23,7 +23,8 @@ from funcnn.interop.torch_import.errors import refusal
 class Journal:
     """The cells and views that a stretch of code made and that still live, and what it overwrote in others."""
 
-    made: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+    # In the order of their making, so that every process traces the same program.
+    made: "weakref.WeakKeyDictionary[Any, None]" = field(default_factory=weakref.WeakKeyDictionary)
     before: "dict[Cell, Any]" = field(default_factory=dict)
 
     def undo(self) -> None:
@@ -54,6 +55,7 @@ class Cell:
         from_input: Whether it depends on the call's arguments.
         locked: What the tensor is, if it cannot be written.
         uniform: Whether it is one draw from [0, 1).
+        idle: Its tensors that need no gradient so far.
         watcher: A function to call when it or one of its views is read.
     """
 
@@ -61,9 +63,10 @@ class Cell:
         self.value, self.strides, self.from_input, self.locked = value, strides, from_input, locked
         self.version = 0
         self.uniform = False
+        self.idle: list[weakref.ref[torch.Tensor]] = []
         self.watcher: Callable[[], None] | None = None
         for record in _journals.get():
-            record.made.add(self)
+            record.made[self] = None
 
     @property
     def root(self) -> "Cell":
@@ -105,7 +108,7 @@ class View:
         self.root: Cell = parent.root
         self.cached = None if callable(self.root.value) else (self.root.version, value)
         for record in _journals.get():
-            record.made.add(self)
+            record.made[self] = None
 
     def read(self) -> Any:
         if self.cached is not None and self.cached[0] == self.root.version and self.root.watcher is None:

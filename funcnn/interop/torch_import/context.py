@@ -21,12 +21,16 @@ class Call:
         valid: Whether every check that could not be made while tracing holds.
         decisions: The answers to the branches on traced values, if a module around can run again.
         skip: Whether LayerDrop skips the layer that is called next.
+        skipped: The last such condition, which the code may ask about again.
+        unread: Weak references to what custom Functions have made, which may still lack their gradients.
     """
 
     scope: Scope | None
     valid: Cell = field(default_factory=lambda: Cell(True, (), False))
     decisions: Any = None
     skip: Array | None = None
+    skipped: Array | None = None
+    unread: list[Any] = field(default_factory=list)
 
     def require(self, condition: Any) -> None:
         """Where PyTorch would raise unless `condition` holds, the call's outputs are NaN."""

@@ -221,7 +221,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 def _promoted(specs: Any, args: Any) -> Any:
     dtype = tensors_in(specs, Spec)[0].dtype
-    if dtype == torch.bool:
+    if dtype == torch.bool and not isinstance(args[0], list):
         compares = len(args) > 1 and isinstance(args[1], torch.Tensor | int | float)
         dtype = torch.result_type(*map_tensors(_on_meta, args[:2])) if compares else args[0].dtype
     return jax_dtype(dtype)
@@ -239,6 +239,11 @@ def _conform(value: Any, spec: Spec, op: Any, wide: bool) -> Array:
 
 
 def _write(target: torch.Tensor, value: Any, from_input: bool) -> None:
+    # A custom Function's gradient must reach its inputs as they were before this.
+    unread = context.current().unread
+    while unread and torch._C._is_fwd_grad_enabled():
+        if (result := unread.pop()()) is not None:
+            cell_of(result)
     cell = cell_of(target)
     if isinstance(value, torch.Tensor):
         value = value.to(target.dtype)
@@ -248,5 +253,7 @@ def _write(target: torch.Tensor, value: Any, from_input: bool) -> None:
         value = with_gradient_of(to_array(cell.read()), to_array(value))
     cell.write(value)
     cell.root.from_input |= from_input
-    if torch.is_grad_enabled() and isinstance(value, Array) and target.is_floating_point() and target.is_leaf:
-        target.requires_grad = True
+    if torch.is_grad_enabled() and isinstance(value, Array):
+        while cell.root.idle:
+            if (tensor := cell.root.idle.pop()()) is not None and tensor.is_leaf:
+                tensor.requires_grad = True

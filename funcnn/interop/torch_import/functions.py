@@ -7,9 +7,10 @@ from torch.overrides import TorchFunctionMode
 
 from funcnn.interop.torch_import.errors import refusal
 from funcnn.interop.torch_import.schemas import tensors_in
-from funcnn.interop.torch_import.tensor import Traced
+from funcnn.interop.torch_import.tensor import Traced, known
 
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
+_NUMBERS = {torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__index__}
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward}
 
 
@@ -24,6 +25,9 @@ class Functions(TorchFunctionMode):
             return _stacked(args[0]).detach().to(kwargs.get("dtype"))
         if function is torch.Tensor.new_tensor and isinstance(args[1], list | tuple) and tensors_in(args[1]):
             return _stacked(args[1]).detach().to(kwargs.get("dtype") or args[0].dtype)
+        if function in _NUMBERS and isinstance(args[0], Traced) and _is_constant(args[0]):
+            # `torch.LongTensor([...])` asks for these where no operator is dispatched.
+            return function(known(args[0]))
         if function is torch.Tensor.__getitem__ or function is torch.Tensor.__setitem__:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(map(_is_traced_integer, index)):
@@ -40,7 +44,11 @@ def _stacked(data: Any) -> torch.Tensor:
 def _is_traced_integer(index: Any) -> bool:
     if not isinstance(index, Traced) or index.ndim or index.dtype not in (torch.int32, torch.int64):
         return False
-    return not isinstance(index.cell.root.value, torch.Tensor)
+    return not _is_constant(index)
+
+
+def _is_constant(tensor: Traced) -> bool:
+    return isinstance(tensor.cell.root.value, torch.Tensor)
 
 
 def _indexed(tensor: torch.Tensor, index: tuple[Any, ...], *value: Any) -> torch.Tensor | None:

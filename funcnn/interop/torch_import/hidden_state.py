@@ -43,7 +43,7 @@ def guarded(call: Call, make: Callable[[], StandIns], run: Run) -> Any:
 
 def _generators() -> Any:
     _, words, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position
+    return random.getstate(), np.asarray(words).tobytes(), position, torch.initial_seed()
 
 
 def _trace(call: Call, body: Callable[[], Any]) -> str:
@@ -86,7 +86,7 @@ def _refuse_host_randomness(call: Call, body: Callable[[], Any]) -> None:
         sys.setprofile(previous)
     if suspects:
         raise refusal(
-            "forward draws from Python's or NumPy's random generator, and a compiled program would repeat the draw.",
+            "forward seeds a random generator or draws from Python's or NumPy's, which a compiled program cannot do.",
             "Use PyTorch's functions, such as torch.rand, which draw from the call's rng.",
             suspects[0],
         )
@@ -98,7 +98,7 @@ def _names_a_generator(frame: FrameType) -> bool:
     for name in frame.f_code.co_names:
         value = frame.f_globals.get(name)
         method_of = value.__self__ if hasattr(type(value), "__self__") else None
-        if name == "random" or value is random or value is np.random:
+        if name in ("random", "manual_seed") or value is random or value is np.random:
             return True
         if isinstance(method_of, random.Random | np.random.RandomState):
             return True

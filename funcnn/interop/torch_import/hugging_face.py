@@ -80,8 +80,9 @@ def is_layer_drop(condition: Array) -> bool:
         return False
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
     skips = "dropout_probability" in frame.f_locals and ("layerdrop" in line or "skip_the_layer" in line)
-    if skips:
-        current().skip = condition
+    call = current()
+    if skips and condition is not call.skipped:
+        call.skip = call.skipped = condition
     return skips
 
 
@@ -104,7 +105,8 @@ def skippable(call: Call, part: Any, layer: Callable[..., Any], args: Any, kwarg
         if (new := array_of(tensor)) is not old:
             tensor.cell.write(jnp.where(skip, old, new))
     first = result[0] if isinstance(result, tuple) else result
-    if not isinstance(first, torch.Tensor) or first.shape != hidden.shape:
+    is_listed = part.blueprint is None or part.blueprint.name.rpartition(".")[2].isdigit()
+    if not is_listed or not isinstance(first, torch.Tensor) or first.shape != hidden.shape:
         raise refusal(
             "this layer does not return what it takes, so LayerDrop cannot skip it.", "Set layerdrop=0."
         )

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from funcnn import layers
 from funcnn.core import Module, Wrapper
@@ -27,6 +28,7 @@ from funcnn.interop.torch_import.cells import Cell, View, journal, without_gradi
 from funcnn.interop.torch_import.context import Call
 from funcnn.interop.torch_import.dispatch import tracing
 from funcnn.interop.torch_import.dtypes import jax_dtype, torch_dtype
+from funcnn.interop.torch_import.errors import refusal
 from funcnn.interop.torch_import.module import Handoff, Imported
 from funcnn.interop.torch_import.stand_ins import Part, StandIns, bound
 
@@ -88,6 +90,10 @@ class Session(StandIns):
         self.forks_inside = forks_inside
         for part in self.parts.values():
             self._connect(part)
+        for part in self.parts.values():
+            part.first = (
+                part.outline() if getattr(part.stand_in.forward, "func", None) == self._leave else None
+            )
 
     def _connect(self, part: Part) -> None:
         stand_in, core = part.stand_in, part.module
@@ -169,11 +175,18 @@ class Session(StandIns):
         return Forking(self.call, body, partial(to_jax, static=True), to_torch, reset=reset).run()
 
     def _leave(self, part: Part, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls one of funcnn's own modules, on arrays."""
+        """Calls one of funcnn's own modules, on arrays. A layer that forward has changed runs as PyTorch's."""
         if self.call.skip is not None:
             return hugging_face.skippable(self.call, part, partial(self._leave, part), args, kwargs)
+        if part.is_changed() or any(isinstance(arg, PackedSequence) for arg in args):
+            if isinstance(part.module, Wrapper) or part.blueprint is None:
+                raise refusal(
+                    "forward changes the settings or parameters of a layer that has been rewritten.",
+                    "Leave this layer out of the rewrite.",
+                )
+            return type(part.stand_in).forward(part.stand_in, *args, **kwargs)
         self.store(part)
-        scope = self.scope(part)
+        scope = dataclasses.replace(self.scope(part), training=part.stand_in.training)
         assert self.call.scope is not None
         if scope.autocast == self.call.scope.autocast:
             # The PyTorch code around may have turned autocast on or off.

@@ -32,6 +32,7 @@ class Part:
         module: The funcnn module, with its wrappers, not bound.
         scope: Its scope when the call began.
         buffers: Its own buffers: the declaration, and the tensor that the stand-in began with.
+        first: What `outline` gave when the run began.
     """
 
     module: Module
@@ -40,6 +41,21 @@ class Part:
     stand_in: Any
     buffers: dict[str, tuple[Leaf, Traced]] = field(default_factory=dict)
     children: "list[Part]" = field(default_factory=list)
+    first: Any = None
+
+    def outline(self) -> list[Any]:
+        """All that PyTorch code could change in a layer, but for its mode, its buffers and hooks on itself."""
+        own = vars(self.stand_in)
+        settings = [value for name, value in own.items() if name != "training" and not name.startswith("_")]
+        below = [(*child.outline(), len(child.stand_in._forward_hooks)) for child in self.children]
+        return [*settings, *own["_parameters"].values(), *(item for child in below for item in child)]
+
+    def is_changed(self) -> bool:
+        now = self.outline()
+        return len(now) != len(self.first) or any(
+            a is not b and (isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor) or a != b)
+            for a, b in zip(now, self.first, strict=True)
+        )
 
     def walk(self) -> "Iterator[Part]":
         yield self

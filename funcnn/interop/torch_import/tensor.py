@@ -1,5 +1,6 @@
 """`Traced`: the tensor that PyTorch code computes with while JAX traces."""
 
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 from torch.utils._python_dispatch import _disable_current_modes
 
 from funcnn.interop.torch_import.cells import Cell, View
+from funcnn.interop.torch_import.context import active
 from funcnn.interop.torch_import.dtypes import from_numpy, to_array, to_numpy, torch_dtype
 from funcnn.interop.torch_import.errors import refusal
 from funcnn.interop.torch_import.integers import narrow
@@ -49,6 +51,10 @@ class Traced(torch.Tensor):
             requires_grad=requires_grad and (spec.dtype.is_floating_point or spec.dtype.is_complex),
         )
         tensor.cell = cell
+        if not requires_grad and spec.dtype.is_floating_point:
+            cell.root.idle.append(weakref.ref(tensor))
+        if not torch._C._is_fwd_grad_enabled() and (call := active.get()) is not None:
+            call.unread.append(weakref.ref(tensor))
         return tensor
 
     @classmethod

@@ -70,7 +70,16 @@ def called_twice():
     return Net(lambda self, x: self.inner(x, scale=2) + self.inner(x[:1], scale=-3), inner=scaled)
 
 
+def changed_by_forward():
+    def forward(self, x):
+        self.act.negative_slope = 0.5
+        return self.norm.eval()(self.act(self.fc(x)))
+
+    return Net(forward, act=nn.LeakyReLU(), norm=nn.BatchNorm1d(4))
+
+
 MODULES = {
+    "changed by forward": changed_by_forward,
     "hooks": hooked,
     "ties": tied,
     "frozen parts": frozen_parts,

@@ -137,6 +137,11 @@ class Reversed(torch.autograd.Function):
         return -ctx.scale * g, None
 
 
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, g: g)
+
+
 class Two(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
@@ -154,6 +159,29 @@ class Two(torch.autograd.Function):
 def custom_backward(self, x):
     a, b = Two.apply(Reversed.apply(self.fc(x), 0.5), self.fc.bias)
     return Reversed.apply(a, 2.0), b * a
+
+
+@case
+def custom_backward_between_writes(self, x):
+    y = torch.zeros(3, 4)
+    y[1:] = self.fc(x)[1:]
+    z = Reversed.apply(y * 1, 2.0) + Reversed.apply(y, 3.0)
+    w = self.fc(x)
+    rounded = Rounded.apply(w)
+    w.mul_(5)
+    return z, rounded, w
+
+
+@case
+def old_constructors(self, x):
+    sizes = torch.arange(4)
+    made = torch.Tensor([sizes[1], 2, 3, 4]) * torch.LongTensor([1, 2, 3, sizes[2]]) + x.new([1.0])
+    return self.fc(x) * made * x.new(4).fill_(2) * torch.from_numpy(np.asarray(sizes) + 1)
+
+
+@case
+def a_layer_changed_by_forward(self, x):
+    return torch.func.functional_call(self.fc, {"weight": self.fc.weight.t()}, x) + self.fc(x)
 
 
 @case

@@ -20,7 +20,9 @@ KEY = jax.random.key(0)
 TYPES = """roberta distilbert deberta-v2 modernbert mpnet qwen3 gemma3_text phi3 gpt_neox opt mixtral mamba bart
     whisper wav2vec2 vit dinov2 swin convnext clip"""
 ONE_LAYER = {"num_hidden_layers": 1}
-SMALLER = dict.fromkeys("roberta distilbert deberta-v2 mpnet phi3 gpt_neox opt mixtral vit".split(), ONE_LAYER) | {
+SMALLER = dict.fromkeys(
+    ["roberta", "distilbert", "deberta-v2", "mpnet", "phi3", "gpt_neox", "opt", "mixtral", "vit"], ONE_LAYER
+) | {
     "bart": {"encoder_layers": 1, "decoder_layers": 1},
     "whisper": {"encoder_layers": 1, "decoder_layers": 1},
     "swin": {"depths": [2, 1], "num_heads": [2, 2], "image_size": 16},
@@ -151,12 +153,21 @@ def test_capture_gives_what_a_hook_sees(decoder):
     assert (out.logits == captured["lm_head"]).all()
 
 
-def test_layer_drop_skips_each_layer_at_its_rate():
-    module, inputs = tiny.build("opt", layerdrop=0.3, dropout=0.0, use_cache=False)
+QUIET = dict.fromkeys(("hidden_dropout", "attention_dropout", "activation_dropout", "mask_time_prob"), 0.0)
+AUDIO = SMALLER["wav2vec2"] | QUIET | {"num_hidden_layers": 2, "do_stable_layer_norm": True}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stack", "config"),
+    [("opt", "decoder", {"dropout": 0.0, "use_cache": False}), ("wav2vec2", "encoder", AUDIO)],
+)
+def test_layer_drop_skips_each_layer_at_its_rate(model_type, stack, config):
+    module, inputs = tiny.build(model_type, layerdrop=0.3, **config)
+    stack = getattr(module, stack)
     model, params, state = fn.interop.from_torch(module)
-    layers, outcomes = list(module.decoder.layers), []
+    layers, outcomes = list(stack.layers), []
     for kept in ([], layers[:1], layers[1:], layers):
-        module.decoder.layers = torch.nn.ModuleList(kept)
+        stack.layers = torch.nn.ModuleList(kept)
         outcomes.append(module(**inputs)[0].detach().numpy())
     call = jax.vmap(lambda key: model.apply(params, **arrays(inputs), state=state, train=True, rng=key)[0])
     distances = np.abs(jax.jit(call)(jax.random.split(KEY, 400))[:, None] - np.stack(outcomes)).max((2, 3, 4))

@@ -26,7 +26,7 @@ def is_nonzero(x: Tensor) -> Any:
     x = x.reshape(()) if x.ndim else x
     if (value := concrete(x)) is not None:
         return bool(value.tolist())
-    condition = array_of(x).astype(bool)
+    condition = array_of(x.bool())
     return False if hugging_face.is_layer_drop(condition) else branches.decide(condition)
 
 
