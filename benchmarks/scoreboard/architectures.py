@@ -33,6 +33,7 @@ def judge(model_type):
     import jax
     import torch
 
+    import funcnn as fn
     from benchmarks.scoreboard import check, tiny
 
     try:
@@ -49,10 +50,12 @@ def judge(model_type):
     with contextlib.suppress(Exception), torch.no_grad():
         trains = copy.deepcopy(module).train()(**copy.deepcopy(inputs)) is not None
     try:
-        model, params, state = check.check(module, reference=reference, **inputs)
-        if trains:
-            call = functools.partial(model.apply_with_state, train=True, rng=jax.random.key(0))
-            jax.eval_shape(call, params, state, **check.arrays(inputs))
+        # The plain kernels compile sooner, and the tuned ones have tests of their own.
+        with fn.reference_kernels():
+            model, params, state = check.check(module, reference=reference, **inputs)
+            if trains:
+                call = functools.partial(model.apply_with_state, train=True, rng=jax.random.key(0))
+                jax.eval_shape(call, params, state, **check.arrays(inputs))
     except check.Mismatch as error:
         return "wrong", str(error)
     except Exception as error:

@@ -34,7 +34,11 @@ SIZES = {
 }
 # Fields whose default is None, and that need a value.
 UNSET = {"attn_layer_indices": [1], "num_key_value_heads": 2, "pad_token_id": 0}
-LISTS = {r"hidden_sizes|conv_dim|embed_dims?": 32, r"depths": 1, r"num_(attention_)?heads": 2}
+LISTS = {
+    r"hidden_sizes|conv_dim|embed_dims?": 32,
+    r"depths?|layers_per_block": 1,
+    r"num_(attention_)?heads": 2,
+}
 
 
 def build(model_type, head=None, **changes):

@@ -18,7 +18,7 @@ from funcnn.core.node import Mode, altered, children, own_leaves, seal
 from funcnn.core.paths import Tree, nest
 from funcnn.core.slots import Placer, check_placer, slots
 from funcnn.interop.torch_import import hugging_face
-from funcnn.interop.torch_import.dtypes import jax_dtype, narrowed, to_numpy
+from funcnn.interop.torch_import.dtypes import exact_dtype, jax_dtype, narrowed, to_numpy
 from funcnn.interop.torch_import.errors import TracingError
 from funcnn.interop.torch_import.frozen import Constant, Freezer
 from funcnn.interop.torch_import.layers import counterpart
@@ -134,7 +134,9 @@ class _Converter:
 
     def _leaf(self, module: torch.nn.Module, key: str, tensor: torch.Tensor, declared: Leaf | None) -> Leaf:
         if id(tensor) not in self.leaves:
-            dtype = jax_dtype(tensor.dtype)
+            # With 64 bits declared, an export widens the narrow array again.
+            counts = declared is not None and declared.dtype.kind == "i"
+            dtype = jax_dtype(tensor.dtype) if counts else exact_dtype(tensor.dtype)
             if key in module._parameters:
                 draw = _initialiser(key, tensor) if declared is None else declared.init
                 leaf: Leaf = Param(tensor.shape, draw, dtype, trainable=tensor.requires_grad)
