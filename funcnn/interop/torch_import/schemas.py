@@ -46,7 +46,7 @@ def traits(op: Any) -> Traits:
         is_view=not written and any(result.alias_info for result in schema.returns),
         is_composite=op._can_decompose(),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        functional=_functional(op) if written else None,
+        functional=_functional(op) if written and all(r.alias_info for r in schema.returns) else None,
     )
 
 

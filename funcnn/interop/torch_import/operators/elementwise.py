@@ -5,25 +5,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.scipy import special
 
+from funcnn.interop.torch_import.cells import with_gradient_of
+from funcnn.interop.torch_import.operators.bridge import is_float, refuse_values, widened
 from funcnn.interop.torch_import.registry import aten, rule
 
 _SAME_NAME = """acos acosh asin asinh atan atan2 atanh cos cosh exp exp2 expm1 log log10 log1p log2 sin sinh sqrt tan
-    reciprocal sign maximum minimum fmod remainder floor_divide hypot logaddexp nextafter copysign isnan isinf
-    isfinite signbit logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-    bitwise_not bitwise_left_shift bitwise_right_shift ceil floor trunc"""
+    reciprocal maximum minimum hypot logaddexp logaddexp2 isnan isinf isfinite signbit logical_and logical_or
+    logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
+    bitwise_right_shift ceil floor trunc gcd lcm"""
 _FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name in _SAME_NAME.split()} | {
     "neg": jnp.negative,
-    "mul": jnp.multiply,
     "rsqrt": lax.rsqrt,
-    "erf": lax.erf,
-    "erfc": lax.erfc,
-    "erfinv": lax.erf_inv,
-    "lgamma": lax.lgamma,
-    "digamma": lax.digamma,
-    "xlogy": special.xlogy,
     "eq": jnp.equal,
     "ne": jnp.not_equal,
     "lt": jnp.less,
@@ -35,6 +30,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name i
 }
 for _name, _function in _FUNCTIONS.items():
     rule(getattr(aten, _name), promote=True)(_function)
+
+
+def _beside(x: Any, y: Any) -> Any:
+    """`x`, widened if `y` is a number. JAX would first round the number to half precision, and it could overflow."""
+    return widened(x) if isinstance(x, Array) and not isinstance(y, Array) else x
 
 
 @rule(aten.add, promote=True)
@@ -52,22 +52,79 @@ def rsub(x: Array, y: Array, alpha: float = 1) -> Array:
     return sub(y, x, alpha)
 
 
+@rule(aten.mul, promote=True)
+def mul(x: Array, y: Array) -> Array:
+    return jnp.multiply(_beside(x, y), y)
+
+
+def _divisor(x: Any, y: Any) -> Any:
+    """`y`, checked: integers have no infinity."""
+    if not is_float(x) and not is_float(y):
+        values = y if isinstance(y, Array) else np.asarray(y)
+        refuse_values(values, values == 0, ValueError, "an integer was divided by {}.")
+    return y
+
+
+@rule(aten.floor_divide, promote=True)
+def floor_divide(x: Array, y: Array) -> Array:
+    x, y = (lax.stop_gradient(v) if isinstance(v, Array) else v for v in (x, _divisor(x, y)))
+    quotient = jnp.floor_divide(x, y)
+    return jnp.where(y == 0, jnp.divide(x, y), quotient) if is_float(quotient) else quotient
+
+
 @rule(aten.div, promote=True)
 def div(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
-        return jnp.true_divide(x, y)
+        return jnp.true_divide(_beside(x, y), y)
     if rounding_mode == "floor":
-        return lax.stop_gradient(jnp.floor_divide(x, y))
-    dtype = jnp.result_type(x, y)
-    if jnp.issubdtype(dtype, jnp.integer):
-        return lax.div(*jnp.broadcast_arrays(jnp.asarray(x, dtype), jnp.asarray(y, dtype)))
-    return jnp.trunc(x / y)
+        return floor_divide(x, y)
+    if is_float(x) or is_float(y):
+        return jnp.trunc(x / y)
+    dtype = jnp.result_type(x, _divisor(x, y))
+    return lax.div(*jnp.broadcast_arrays(jnp.asarray(x, dtype), jnp.asarray(y, dtype)))
+
+
+rule(aten.remainder, promote=True)(lambda x, y: jnp.remainder(x, _divisor(x, y)))
+rule(aten.fmod, promote=True)(lambda x, y: jnp.fmod(x, _divisor(x, y)))
 
 
 @rule(aten.pow, promote=True)
-def power(x: Array, y: Any) -> Array:
-    whole = isinstance(y, float) and y.is_integer() and abs(y) <= 4
-    return jnp.power(x, int(y) if whole else y)
+def power(x: Any, y: Any) -> Array:
+    if not isinstance(y, Array):
+        return jnp.power(x, int(y) if isinstance(y, float) and y.is_integer() and abs(y) <= 4 else y)
+    if jnp.issubdtype(y.dtype, jnp.inexact):
+        # JAX's gradient of 0 ** 0 is NaN.
+        return jnp.power(jnp.where((x == 0) & (y == 0), 1, x), y)
+    return jnp.where((y < 0) & (abs(x) != 1), 0, jnp.power(x, jnp.abs(y)))
+
+
+@rule(aten.sign)
+def sign(x: Array) -> Array:
+    return x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+
+
+rule(aten.sgn)(sign)
+rule(aten.copysign, promote=True)(lambda x, y: jnp.where(jnp.signbit(y), -1, 1) * absolute(x))
+rule(aten.fmax, promote=True)(lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))
+rule(aten.fmin, promote=True)(lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y))
+
+
+@rule(aten.nextafter, promote=True)
+def nextafter(x: Array, y: Array) -> Array:
+    return with_gradient_of(jnp.where(x == y, 0, x), jnp.nextafter(*lax.stop_gradient((x, y))))
+
+
+@rule(aten.frexp.Tensor)
+def frexp(x: Array) -> tuple[Array, Array]:
+    mantissa, exponent = jnp.frexp(lax.stop_gradient(x))
+    return with_gradient_of(x * jnp.exp2(-exponent.astype(x.dtype)), mantissa), exponent
+
+
+@rule(aten.angle)
+def angle(x: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return jnp.angle(jnp.where(x == 0, 1, x))
+    return lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.nan, jnp.pi * (x < 0)))
 
 
 @rule(aten.abs)
@@ -105,6 +162,7 @@ def masked_fill(x: Array, mask: Array, value: Any) -> Array:
 
 rule(aten.complex)(lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)))
 rule(aten.polar)(lambda length, angle: lax.complex(length * jnp.cos(angle), length * jnp.sin(angle)))
-rule(aten._conj, aten.conj_physical)(jnp.conj)
+rule(aten._conj, aten.conj_physical, aten._conj_physical)(jnp.conj)
+rule(aten._neg_view)(jnp.negative)
 rule(aten.view_as_real)(lambda x: jnp.stack([x.real, x.imag], -1))
 rule(aten.view_as_complex)(lambda x: lax.complex(x[..., 0], x[..., 1]))

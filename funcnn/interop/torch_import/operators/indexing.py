@@ -1,4 +1,4 @@
-"""Gathering and scattering."""
+"""Reading by index or by mask."""
 
 from typing import Any
 
@@ -9,104 +9,96 @@ from jax import Array
 from torch import Tensor
 
 from funcnn import functional as F
+from funcnn.interop.torch_import.operators.bounds import check_index
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 
-def _is_mask(index: Tensor | None) -> bool:
+def is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _positions(indices: list[Any]) -> list[Any]:
-    return [part for index in indices for part in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
+def positions(x: Tensor, indices: list[Any]) -> list[Any]:
+    """`indices` with integers in place of its masks, whose values must be known."""
+    found: list[Any] = []
+    for index in indices:
+        if is_mask(index):
+            check_mask(x, len(found), index)
+        found += index.nonzero().unbind(1) if is_mask(index) else [index]
+    return found
 
 
-@rewrite(aten.index.Tensor)
-def index_by_mask(x: Tensor, indices: list[Any]) -> Any:
-    return aten.index(x, _positions(indices)) if any(map(_is_mask, indices)) else NotImplemented
-
-
-@rewrite(aten.index_put.default)
-def put_by_mask(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Any:
-    if not any(map(_is_mask, indices)):
-        return NotImplemented
-    *skipped, mask = indices
-    rest = x.ndim - len(skipped) - mask.ndim
-    if all(index is None for index in skipped) and all(
-        size == 1 for size in values.shape[: max(values.ndim - rest, 0)]
-    ):
-        # Every chosen place gets the same values, so their number does not matter.
-        values = values.reshape(values.shape[max(values.ndim - rest, 0) :]).to(x.dtype)
-        return torch.where(
-            mask.bool().reshape(*mask.shape, *[1] * rest), x + values if accumulate else values, x
+def check_mask(x: Tensor, dim: int, mask: Tensor) -> None:
+    if mask.shape != x.shape[dim : dim + mask.ndim]:
+        raise IndexError(
+            f"a mask of shape {tuple(mask.shape)} does not match shape {tuple(x.shape)} from dimension {dim}."
         )
-    return aten.index_put(x, _positions(indices), values, accumulate)
 
 
-def _key(indices: list[Any]) -> tuple[Any, ...]:
+def check_indices(x: Tensor, indices: list[Any]) -> Any:
+    for dim, index in enumerate(indices):
+        if index is not None:
+            check_index(x, dim, index, wraps=True)
+    return NotImplemented
+
+
+def key_of(indices: list[Any]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
 
 
+@rewrite(aten.index.Tensor)
+def checked_index(x: Tensor, indices: list[Any]) -> Any:
+    return aten.index(x, positions(x, indices)) if any(map(is_mask, indices)) else check_indices(x, indices)
+
+
+@rewrite(aten.index_select.default, aten.gather.default)
+def checked_along(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Any:
+    check_index(x, dim, index)
+    return NotImplemented
+
+
+@rewrite(aten.masked_select.default)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten()]
+
+
+rewrite(aten.take.default)(lambda x, index: aten.index(x.flatten(), [index]))
+
+
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def index(x: Array, indices: list[Any]) -> Array:
-    return x.at[_key(indices)].get(mode="fill")
-
-
-@rule(aten.index_put, aten._unsafe_index_put)
-def index_put(x: Array, indices: list[Any], values: Array, accumulate: bool) -> Array:
-    place, values = x.at[_key(indices)], values.astype(x.dtype)
-    return place.add(values) if accumulate else place.set(values)
+def index(x: Array, indices: list[Any], *, out: jax.ShapeDtypeStruct) -> Array:
+    return x.at[key_of(indices)].get(mode="fill") if x.size else jnp.zeros(out.shape, x.dtype)
 
 
 @rule(aten.index_select)
 def index_select(x: Array, dim: int, index: Array, *, out: jax.ShapeDtypeStruct) -> Array:
-    return jnp.take(jnp.atleast_1d(x), index.ravel(), dim).reshape(out.shape)
-
-
-def _along(index: Array, dim: int) -> tuple[Array, ...]:
-    grid = list(jnp.indices(index.shape, sparse=True))
-    grid[dim] = index
-    return tuple(grid)
+    x = jnp.atleast_1d(x)
+    place = x.at[key_of([None] * (dim % x.ndim) + [index.ravel()])]
+    return place.get(mode="fill", wrap_negative_indices=False).reshape(out.shape)
 
 
 @rule(aten.gather)
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    if not index.size:
+        return jnp.zeros(index.shape, x.dtype)
     x, places = jnp.atleast_1d(x, index)
     within = tuple(slice(None if axis == dim % x.ndim else size) for axis, size in enumerate(places.shape))
-    return jnp.take_along_axis(x[within], places, dim).reshape(index.shape)
+    places = jnp.where(places < 0, x.shape[dim], places)
+    return jnp.take_along_axis(x[within], places, dim, mode="fill").reshape(index.shape)
 
 
-@rule(aten.scatter)
-def scatter(x: Array, dim: int, index: Array, source: Any, reduce: str = "set") -> Array:
-    whole, index = jnp.atleast_1d(x, index)
-    source = jnp.asarray(source).astype(x.dtype)
-    source = source[tuple(map(slice, index.shape))] if source.ndim else source
-    return getattr(whole.at[_along(index, dim)], reduce)(source).reshape(x.shape)
-
-
-rule(aten.scatter_add)(lambda x, dim, index, source: scatter(x, dim, index, source, "add"))
-
-
-@rule(aten.masked_scatter)
-def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
-    x, mask = jnp.broadcast_arrays(x, mask)
-    if not source.size:
-        return x
-    taken = source.ravel().at[jnp.maximum(jnp.cumsum(mask.ravel()) - 1, 0)].get(mode="fill")
-    return jnp.where(mask, taken.reshape(x.shape).astype(x.dtype), x)
-
-
-@rule(aten.embedding)
-def embedding(weight: Array, ids: Array, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Array:
-    if scale_grad_by_freq:
-        counts = jnp.bincount(ids.ravel(), length=len(weight)).clip(1)[:, None].astype(weight.dtype)
-        fixed = jax.lax.stop_gradient(weight)
-        weight = fixed + (weight - fixed) / counts
-    return F.embedding(ids, weight, None if padding_idx < 0 else padding_idx)
+@rule(aten.nonzero_static)
+def nonzero_static(x: Array, *, size: int, fill_value: int = -1) -> Array:
+    found = jnp.argwhere(x, size=size) if x.ndim else jnp.zeros((size, 0), int)
+    return jnp.where(jnp.arange(size)[:, None] < jnp.count_nonzero(x), found, fill_value)
 
 
 @rewrite(aten.one_hot)
-def one_hot_of_unknown_width(x: Tensor, classes: int) -> Any:
-    return aten.one_hot(x, int(x.max()) + 1) if classes < 0 else NotImplemented
+def checked_one_hot(x: Tensor, classes: int) -> Any:
+    if classes < 0:
+        return aten.one_hot(x, int(x.max()) + 1)
+    check_index(torch.zeros(classes, dtype=torch.int64), 0, x)
+    return NotImplemented
 
 
 rule(aten.one_hot)(F.one_hot)

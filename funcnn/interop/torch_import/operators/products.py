@@ -4,12 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import torch
-from jax import Array, lax
+from jax import Array
 from torch import Tensor
 
 from funcnn import functional as F
+from funcnn.interop.torch_import.operators.bridge import through_jax
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
-from funcnn.interop.torch_import.tensor import array_of, wrap
+from funcnn.ops.grouped import grouped_product
 
 rule(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, promote=True)(jnp.matmul)
 
@@ -20,10 +21,27 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Any:
     return F.linear(x, weight, bias) if plain and jnp.issubdtype(x.dtype, jnp.floating) else NotImplemented
 
 
-@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv, promote=True)
+@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, promote=True)
 def add_product(x: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
-    product = a @ b if alpha == 1 else alpha * (a @ b)
+    return _plus(x, a @ b, beta, alpha)
+
+
+@rule(aten.addbmm, promote=True)
+def add_products(x: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
+    return _plus(x, jnp.einsum("bij,bjk->ik", a, b), beta, alpha)
+
+
+def _plus(x: Array, product: Array, beta: float, alpha: float) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        beta, alpha = int(beta), int(alpha)
+    product = product if alpha == 1 else alpha * product
     return product if beta == 0 else product + (x if beta == 1 else beta * x)
+
+
+@rewrite(aten.bilinear)
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = torch.einsum("...i,oij,...j->...o", x, weight, y)
+    return product if bias is None else product + bias
 
 
 @rule(aten.einsum, promote=True)
@@ -31,11 +49,12 @@ def einsum(equation: str, operands: list[Array], path: Any = None) -> Array:
     return jnp.einsum(equation.replace(" ", ""), *operands)
 
 
+rule(aten._int_mm)(lambda a, b: jnp.matmul(a, b, preferred_element_type=jnp.int32))
+
+
 @rewrite(aten._grouped_mm)
 def grouped_in_any_dtype(x: Tensor, weights: Tensor, ends: Any, bias: Any, dtype: Any) -> Any:
     """Each run of rows times its own matrix. PyTorch's check of shapes would take only bfloat16."""
     if x.ndim != 2 or weights.ndim != 3 or ends is None or bias is not None:
         return NotImplemented
-    rows, sizes = array_of(x), jnp.diff(array_of(ends), prepend=0)
-    product = lax.ragged_dot(rows, array_of(weights).astype(rows.dtype), sizes)
-    return wrap(product if torch.is_grad_enabled() else lax.stop_gradient(product)).to(dtype or x.dtype)
+    return through_jax(grouped_product, x, weights.to(x.dtype), ends).to(dtype or x.dtype)

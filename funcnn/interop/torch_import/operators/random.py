@@ -10,6 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from funcnn import functional as F
 from funcnn.interop.torch_import.context import next_key
+from funcnn.interop.torch_import.operators.bridge import refuse_values, widened
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 _DROPOUTS = {
@@ -64,4 +65,31 @@ def randint(*bounds: Any, dtype: Any = None, out: ShapeDtypeStruct) -> Array:
     return jax.random.randint(next_key(), out.shape, low, high)
 
 
+@rule(aten.randint_like.default, aten.randint_like.low_dtype)
+def randint_like(x: Array, *bounds: Any, dtype: Any = None, out: ShapeDtypeStruct) -> Array:
+    return randint(*bounds, x.shape, out=out)
+
+
+@rule(aten.geometric)
+def geometric(x: Array, p: float) -> Array:
+    return jax.random.geometric(next_key(), p, x.shape)
+
+
+@rule(aten.multinomial)
+def multinomial(weights: Array, count: int, replacement: bool) -> Array:
+    wrong = ~(weights >= 0) | jnp.isinf(weights) | (weights.sum(-1, keepdims=True) == 0)
+    message = "expected finite weights of at least 0 that are not all 0, got {}."
+    refuse_values(weights, wrong, ValueError, message)
+    logits = jnp.log(widened(jax.lax.stop_gradient(weights)))
+    shape = (count, *weights.shape[:-1])
+    return jax.random.categorical(next_key(), logits, shape=shape, replace=replacement).T
+
+
+@rule(aten.rrelu)
+def rrelu(x: Array, lower: float, upper: float, training: bool, generator: None) -> Array:
+    return F.rrelu(x, lower, upper, training, rng=next_key() if training else None)
+
+
+rule(aten.poisson)(lambda rate, generator: jax.random.poisson(next_key(), jax.lax.stop_gradient(rate)))
+rule(aten._standard_gamma)(lambda shape, generator: jax.random.gamma(next_key(), widened(shape)))
 rule(aten.randperm)(lambda n, dtype=None: jax.random.permutation(next_key(), n))

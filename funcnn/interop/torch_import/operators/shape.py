@@ -1,13 +1,16 @@
 """Views, joining and splitting, and padding."""
 
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
+from torch import Tensor
 
 from funcnn import functional as F
-from funcnn.interop.torch_import.registry import aten, rule
+from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 
 @rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias, aten.detach)
@@ -34,6 +37,7 @@ rule(aten.repeat)(jnp.tile)
 rule(aten.stack, promote=True)(lambda arrays, dim: jnp.stack(arrays, dim))
 rule(aten.pixel_shuffle)(F.pixel_shuffle)
 rule(aten.pixel_unshuffle)(F.pixel_unshuffle)
+rule(aten.channel_shuffle)(F.channel_shuffle)
 rule(aten.pad)(F.pad)
 rule(aten.constant_pad_nd)(lambda x, pad, value: F.pad(x, pad, value=value))
 
@@ -68,3 +72,26 @@ def cat(arrays: list[Array], dim: int) -> Array:
 @rule(aten.repeat_interleave.self_int)
 def repeat_interleave(x: Array, repeats: int, dim: int | None, output_size: int | None = None) -> Array:
     return jnp.repeat(x, repeats, dim)
+
+
+@rewrite(aten.narrow.Tensor)
+def narrow_from_tensor(x: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
+    return x.index_select(dim, torch.where(start < 0, start + x.shape[dim], start) + torch.arange(length))
+
+
+@rewrite(aten.as_strided_scatter.default)
+def as_strided_scatter(x: Tensor, source: Tensor, size: Any, stride: Any, offset: int | None) -> Any:
+    if not x.is_contiguous() or x.storage_offset():
+        return NotImplemented
+    result = x.clone()
+    result.as_strided(size, stride, offset).copy_(source)
+    return result
+
+
+@rewrite(aten.combinations)
+def combinations(x: Tensor, count: int, with_replacement: bool) -> Any:
+    """PyTorch selects them with a mask, which only the length decides."""
+    if x.ndim != 1 or count < 1:
+        return NotImplemented
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    return x[torch.tensor(list(choose(range(len(x)), count)), dtype=torch.int64).reshape(-1, count)]

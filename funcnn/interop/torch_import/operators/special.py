@@ -1,0 +1,96 @@
+"""Special functions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from funcnn.interop.torch_import.operators.bridge import widened
+from funcnn.interop.torch_import.registry import aten, rule
+
+
+def _erfcx(x: Array) -> Array:
+    # From 9 on, `erfc` underflows in float32, and the asymptotic series has converged.
+    near, far = jnp.where(x > 9, 0, x), jnp.where(x > 9, x, 9)
+    series = 1.0
+    for term in range(23, 0, -2):
+        series = 1 - series * term / (2 * far * far)
+    return jnp.where(x > 9, series / (far * jnp.pi**0.5), jnp.exp(near * near) * lax.erfc(near))
+
+
+def _polygamma(n: int, x: Array) -> Array:
+    return lax.polygamma(jnp.full_like(x, n), x) if n else lax.digamma(x)
+
+
+def _x_times(logarithm: Callable[[Array], Array], zero: float, x: Array, y: Array) -> Array:
+    return x * logarithm(jnp.where((x == 0) & ((y <= zero) | jnp.isinf(y)), zero + 1, y))
+
+
+def _computed_wide(function: Callable[..., Array], *args: Any) -> Array:
+    dtype = jnp.result_type(*args)
+    return function(*jnp.broadcast_arrays(*(widened(jnp.asarray(x, dtype)) for x in args)))
+
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+    "special_erfcx": _erfcx,
+    "special_ndtri": special.ndtri,
+    "special_log_ndtr": special.log_ndtr,
+    "lgamma": lax.lgamma,
+    "digamma": lambda x: jnp.where(x == 0, -1 / lax.stop_gradient(x), lax.digamma(x)),
+    "igamma": lax.igamma,
+    "igammac": lax.igammac,
+    "special_zeta": lax.zeta,
+    "i0": special.i0,
+    "special_i0e": special.i0e,
+    "special_i1": special.i1,
+    "special_i1e": special.i1e,
+    "special_modified_bessel_i0": special.i0,
+    "special_modified_bessel_i1": special.i1,
+    "sinc": jnp.sinc,
+    "special_spherical_bessel_j0": lambda x: jnp.where(jnp.isinf(x), 0, jnp.sinc(x / jnp.pi)),
+    "xlogy": partial(_x_times, jnp.log, 0),
+    "special_xlog1py": partial(_x_times, jnp.log1p, -1),
+}
+for _name, _function in _FUNCTIONS.items():
+    rule(getattr(aten, _name), promote=True)(partial(_computed_wide, _function))
+rule(aten.polygamma, promote=True)(lambda n, x: _polygamma(n, widened(x)))
+
+
+def _recurrence(first: Callable[..., Array], following: Callable[..., Array], x: Array, n: Array) -> Array:
+    """The polynomials of degree `n`, from that of degree 1 and `following(k, x, p[k], p[k - 1])`."""
+    x, degree = lax.stop_gradient(x), n.astype(int)
+
+    def step(k: Array, pair: Any) -> Any:
+        before, now = pair
+        return now, jnp.where(k < degree, following(k.astype(x.dtype), x, now, before), now)
+
+    _, last = lax.fori_loop(1, degree.max(initial=0), step, (jnp.ones_like(x), first(x)))
+    return jnp.where(degree > 0, last, degree == 0)
+
+
+def _chebyshev(slope: int, offset: int, shifted: bool, x: Array, n: Array) -> Array:
+    x = 2 * x - 1 if shifted else x
+    return _recurrence(lambda x: slope * x + offset, lambda k, x, p, q: 2 * x * p - q, x, n)
+
+
+_POLYNOMIALS: dict[str, Callable[..., Array]] = {
+    "hermite_polynomial_h": partial(_recurrence, lambda x: 2 * x, lambda k, x, p, q: 2 * (x * p - k * q)),
+    "hermite_polynomial_he": partial(_recurrence, lambda x: x, lambda k, x, p, q: x * p - k * q),
+    "laguerre_polynomial_l": partial(
+        _recurrence, lambda x: 1 - x, lambda k, x, p, q: ((2 * k + 1 - x) * p - k * q) / (k + 1)
+    ),
+    "legendre_polynomial_p": partial(
+        _recurrence, lambda x: x, lambda k, x, p, q: ((2 * k + 1) * x * p - k * q) / (k + 1)
+    ),
+}
+for _kind, _line in {"t": (1, 0), "u": (2, 0), "v": (2, -1), "w": (2, 1)}.items():
+    _POLYNOMIALS[f"chebyshev_polynomial_{_kind}"] = partial(_chebyshev, *_line, False)
+    _POLYNOMIALS[f"shifted_chebyshev_polynomial_{_kind}"] = partial(_chebyshev, *_line, True)
+for _name, _function in _POLYNOMIALS.items():
+    rule(getattr(aten, f"special_{_name}"), promote=True)(partial(_computed_wide, _function))

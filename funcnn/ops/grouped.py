@@ -1,0 +1,13 @@
+"""Products in which each run of rows has a matrix of its own, as the tokens of an expert do."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funcnn.core.precision import product_precision
+from funcnn.ops.dispatch import kernel
+
+
+@kernel
+def grouped_product(x: Array, weights: Array, ends: Array) -> Array:
+    """`x[ends[g - 1] : ends[g]] @ weights[g]` for each group `g`. Rows after the last group give zeros."""
+    return lax.ragged_dot(x, weights, jnp.diff(ends, prepend=0), precision=product_precision(x.dtype))
