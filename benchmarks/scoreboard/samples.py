@@ -14,6 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 from torch.utils import _pytree as pytree
 
 import funcnn as fn
+from funcnn.core.checks import first_failure, watching
 from funcnn.interop.torch_import.dtypes import jax_dtype, narrowed, to_numpy
 
 # What PyTorch's `test_compare_cpu` allows between two devices, as both `rtol` and `atol`.
@@ -109,14 +110,15 @@ def arguments(case):
 
 
 def trace(case):
-    """The program for the outputs and gradients. Every tensor is traced, so PyTorch computes none of them."""
+    """The program that gives whether a check of values failed, the outputs and the gradients."""
     model, params, state = fn.interop.from_torch(case.module)
 
     def total(varied, inputs, cotangents):
         inputs = [varied.get(i, array) for i, array in enumerate(inputs)]
-        outputs, prepared = model.apply(params, *inputs, state=state, rng=jax.random.key(0))
+        with watching() as failures:
+            outputs, prepared = model.apply(params, *inputs, state=state, rng=jax.random.key(0))
         products = [jnp.sum(prepared[i] * cotangent.conj()).real for i, cotangent in cotangents.items()]
-        return sum(products, 0.0), outputs
+        return sum(products, 0.0), (jnp.any(jnp.array(failures)), outputs)
 
     def program(inputs, cotangents):
         varied = {i: inputs[i] for i in case.gradients}
@@ -135,13 +137,13 @@ def distance(case, results):
         raise Wrong(f"{len(results)} results in place of {len(expected)}")
     worst = 0.0
     for (name, tensor), result in zip(expected.items(), results, strict=True):
-        wanted, got = narrowed(to_numpy(tensor.to_dense())), np.asarray(result)
+        wanted, got = to_numpy(tensor.to_dense().clone()), np.asarray(result)
         if (got.shape, got.dtype) != (wanted.shape, jax_dtype(tensor.dtype)):
             raise Wrong(f"{name} is {got.dtype}{list(got.shape)}, and not {wanted.dtype}{list(wanted.shape)}")
         if not case.fixed:
             continue
         exact = wanted.dtype.kind in "biu"
-        wanted, got = wanted.astype(complex), got.astype(complex)
+        wanted, got = (wanted if exact else narrowed(wanted)).astype(complex), got.astype(complex)
         same = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
         gaps = np.where(same, 0, np.inf if exact else np.abs(got - wanted) / (1 + np.abs(wanted)))
         if not (gaps <= TOLERANCE).all():
@@ -165,6 +167,13 @@ def first_line(error):
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
+def explained(case):
+    """The error that a training step would raise for a failed check of values."""
+    model, params, state = fn.interop.from_torch(case.module)
+    run = first_failure(lambda inputs: model.apply(params, *inputs, state=state, rng=jax.random.key(0)))
+    return f"when it runs, {first_line(run(arguments(case)[0]))}"
+
+
 def score(op, count):
     """What became of an operator's samples: how many were `right` or `unfixed`, and why others failed."""
     record = {"name": op.full_name, "right": 0, "unfixed": 0, "refused": [], "wrong": [], "distance": 0.0}
@@ -185,7 +194,11 @@ def score(op, count):
     def together(given):
         return [jaxpr_as_fun(c.jaxpr)(*jax.tree.leaves(args)) for c, args in zip(cases, given, strict=True)]
 
-    for case, results in zip(cases, jax.jit(together)([arguments(case) for case in cases]), strict=True):
+    outcomes = jax.jit(together)([arguments(case) for case in cases])
+    for case, (failed, *results) in zip(cases, outcomes, strict=True):
+        if failed:
+            record["refused"].append(f"{case.label}: {explained(case)}")
+            continue
         try:
             record["distance"] = max(record["distance"], distance(case, results))
             record["right" if case.fixed else "unfixed"] += 1

@@ -22,7 +22,7 @@ def through_jax(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def refuse_values(values: Array, wrong: Array, error: type[IndexError | ValueError], message: str) -> None:
-    """A check that has no result of its own to put a NaN in. If it fails under `jit`, all the call's outputs are NaN."""
+    """A check with no result of its own to put a NaN in. If it fails under `jit`, the call's outputs are NaN."""
     check_values(values, wrong, error, message)
     if isinstance(wrong, jax.core.Tracer):
         current().require(~wrong.any())

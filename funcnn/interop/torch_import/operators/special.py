@@ -1,11 +1,14 @@
 """Special functions."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
 from funcnn.interop.torch_import.operators.bridge import widened
@@ -21,8 +24,31 @@ def _erfcx(x: Array) -> Array:
     return jnp.where(x > 9, series / (far * jnp.pi**0.5), jnp.exp(near * near) * lax.erfc(near))
 
 
+@jax.custom_jvp
+def _zeta(s: Array, q: Array) -> Array:
+    # XLA's series is inaccurate for a negative q, so the terms below zero are summed as their mirror images.
+    part = q - jnp.floor(q)
+    mirrored = lax.zeta(s, part) + (-1.0) ** s * (lax.zeta(s, 1 - part) - lax.zeta(s, 1 - q))
+    value = jnp.where(q > 0, lax.zeta(s, q), jnp.where(part == 0, jnp.inf, mirrored))
+    return jnp.where(s > 1, value, jnp.where(s == 1, jnp.inf, jnp.nan))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _polygamma(n: int, x: Array) -> Array:
-    return lax.polygamma(jnp.full_like(x, n), x) if n else lax.digamma(x)
+    if n == 0:
+        return jnp.where(x == 0, -1 / x, lax.digamma(x))
+    return (-1.0) ** (n + 1) * math.factorial(n) * _zeta(jnp.full_like(x, n + 1), x)
+
+
+def _zeta_jvp(primals: Any, tangents: Any) -> Any:
+    (s, q), (ds, dq) = primals, tangents
+    if not isinstance(ds, SymbolicZero):
+        raise NotImplementedError("zeta has no derivative by its first argument, as in PyTorch.")
+    return _zeta(s, q), -dq * s * _zeta(s + 1, q)
+
+
+_zeta.defjvp(_zeta_jvp, symbolic_zeros=True)
+_polygamma.defjvp(lambda n, x, dx: (_polygamma(n, *x), dx[0] * _polygamma(n + 1, *x)))
 
 
 def _x_times(logarithm: Callable[[Array], Array], zero: float, x: Array, y: Array) -> Array:
@@ -42,10 +68,10 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "special_ndtri": special.ndtri,
     "special_log_ndtr": special.log_ndtr,
     "lgamma": lax.lgamma,
-    "digamma": lambda x: jnp.where(x == 0, -1 / lax.stop_gradient(x), lax.digamma(x)),
+    "digamma": partial(_polygamma, 0),
     "igamma": lax.igamma,
     "igammac": lax.igammac,
-    "special_zeta": lax.zeta,
+    "special_zeta": _zeta,
     "i0": special.i0,
     "special_i0e": special.i0e,
     "special_i1": special.i1,
