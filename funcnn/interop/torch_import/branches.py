@@ -186,5 +186,7 @@ def _is_deliberate(error: BaseException) -> bool:
     while last is not None and last.tb_next is not None:
         last = last.tb_next
     package = last.tb_frame.f_globals.get("__name__", "").partition(".")[0] if last else ""
+    if last and package == "torch" and last.tb_frame.f_code.co_name == "decompose":
+        return True  # an operator's own check, written in C++
     code = last.tb_frame.f_code.co_code[last.tb_lasti] if last else None
     return package not in ("funcnn", "jax") and code == opmap["RAISE_VARARGS"]

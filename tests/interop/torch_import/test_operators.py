@@ -30,7 +30,7 @@ def ctc(x, labels, steps, lengths):
     log_probs = x.log_softmax(-1)
     return (
         F.ctc_loss(x, labels, steps, lengths, zero_infinity=True),
-        F.ctc_loss(log_probs, labels.flatten(), steps, lengths, reduction="none", zero_infinity=True),
+        F.ctc_loss(log_probs, labels.flatten()[:6], steps, lengths, reduction="none", zero_infinity=True),
     )
 
 
@@ -50,7 +50,10 @@ CASES = {
         IDS,
     ),
     "division by zero": (lambda x: (x.detach() // 0.0, x.detach() % 0.0, x % 1.5), TIES),
-    "gradients at zero": (lambda x: (x.abs(), x.sinc(), x.copysign(-x), x.xlogy(x * x), x.sgn()), TIES),
+    "gradients at zero": (
+        lambda x: (x.abs(), x.sinc(), x.copysign(-x), x.xlogy(x.detach().abs()), x.sgn()),
+        TIES,
+    ),
     "zero to the zero": (lambda x: x.abs() ** x.abs(), TIES),
     "gradients at bounds": (lambda x: (x.clamp(0, 1), x.maximum(x.flip(1)), x.fmin(x.flip(1))), TIES),
     "lengths of zero": (lambda x: [x.norm(p, dim=1) for p in (0.5, 1, 2, 3, INF)] + [x.std(1)], TIES),

@@ -1,13 +1,16 @@
 """Factorisations of matrices."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
+from torch import Tensor
 
 from funcnn.interop.torch_import.cells import with_gradient_of
-from funcnn.interop.torch_import.operators.bridge import refuse_values
-from funcnn.interop.torch_import.registry import aten, rule
+from funcnn.interop.torch_import.operators.bridge import refuse_values, through_jax
+from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 
 def adjoint(a: Array) -> Array:
@@ -92,10 +95,18 @@ def qr(a: Array, mode: str) -> Any:
     return q, jnp.concatenate([r, adjoint(q) @ a[..., rows:]], -1)
 
 
-@rule(aten.geqrf)
-def reflectors(a: Array) -> Any:
+@rewrite(aten.lu_unpack.default)
+def with_narrow_pivots(lu: Tensor, pivots: Tensor, *wanted: bool) -> Any:
+    """PyTorch insists on int32, and sees an int32 array from outside as int64."""
+    return NotImplemented if pivots.dtype == torch.int32 else aten.lu_unpack(lu, pivots.int(), *wanted)
+
+
+def _reflectors(a: Array) -> Any:
     transposed, scales = jnp.linalg.qr(lax.stop_gradient(a), "raw")
     return transposed.mT, scales
+
+
+rewrite(aten.geqrf.default)(partial(through_jax, _reflectors))
 
 
 def _reflected(a: Array, scales: Array, x: Array, inverse: bool = False) -> Array:

@@ -46,7 +46,10 @@ def triangular_solve(b: Array, a: Array, upper: bool, transpose: bool, unit: boo
 @rule(aten.cholesky_solve)
 def cholesky_solve(b: Array, factor: Array, upper: bool) -> Array:
     lower = adjoint(factor) if upper else factor
-    return solve_triangular(adjoint(lower), solve_triangular(lower, b, upper=False), upper=True)
+    x = solve_triangular(adjoint(lower), solve_triangular(lower, b, upper=False), upper=True)
+    # PyTorch also gives a gradient to the triangle that it does not read.
+    lower = with_gradient_of(lower, jnp.tril(lower))
+    return with_gradient_of(jnp.linalg.solve(lower @ adjoint(lower), jnp.broadcast_to(b, x.shape)), x)
 
 
 @rule(aten.cholesky_inverse)

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
 from funcnn.interop.torch_import.operators.bridge import widened
+from funcnn.interop.torch_import.operators.elementwise import absolute
 from funcnn.interop.torch_import.registry import aten, rule
 
 
@@ -72,8 +73,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "igamma": lax.igamma,
     "igammac": lax.igammac,
     "special_zeta": _zeta,
-    "i0": special.i0,
-    "special_i0e": special.i0e,
+    "i0": lambda x: special.i0(absolute(x)),
+    "special_i0e": lambda x: special.i0e(absolute(x)),
     "special_i1": special.i1,
     "special_i1e": special.i1e,
     "special_modified_bessel_i0": special.i0,
