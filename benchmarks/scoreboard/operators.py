@@ -33,20 +33,22 @@ with JAX {jax} on a CPU. Every tensor of a sample is traced.
 
 ## What is counted
 
-- **Samples.** For each operator, a seeded choice of at most {samples} samples in float32, and at most {integers} in int64 if
-  it takes both. An operator that takes no float32 gets {samples} in int64, or else in complex64. That makes {total} samples, of
-  which {matched} matched PyTorch's values. Half precision and float64 inputs, and inputs that are not contiguous, are not tried.
-- **Right** means that every sample gave PyTorch's shapes, dtypes (32 bits for 64), outputs, and gradients under random
-  cotangents. Integers must be equal. Other values have an `rtol` and `atol` of {tolerance}, as PyTorch's tests have between two
-  devices; {close} of the right operators would also pass at a tenth of that.
-- **Refused** means that at least one sample raised an error, and none was wrong. It includes operators whose shapes depend
-  on values, although most of those work without `jax.jit`. It also includes an int64 result that does not fit in 32 bits:
-  that raises without `jax.jit` and in a training step, but under a bare `jax.jit` only floating-point outputs can show it, as NaN.
-- **Where PyTorch leaves a choice**, the rest is compared. Singular vectors and eigenvectors are compared as `op_db` prepares
-  them, without their signs. On integers, `topk`, `kthvalue` and `mode` are compared without their indices.
-- **Left out.** A sample that draws random numbers or returns uninitialised memory is checked only for shapes and dtypes, and an
-  operator with no other samples is not counted unless it fails. Samples with sparse inputs are not tried, nor those that
-  PyTorch cannot run on a CPU.
+- **Samples.** For each operator, a seeded choice of at most {samples} samples in float32, and at most {integers} in
+  int64 if it takes both. An operator that takes no float32 gets {samples} in int64, or else in complex64. That makes
+  {total} samples, of which {matched} matched PyTorch's values. Half precision and float64 inputs, and inputs that are
+  not contiguous, are not tried.
+- **Right** means that every sample gave PyTorch's shapes, dtypes (32 bits for 64), outputs, and gradients under
+  random cotangents. Integers must be equal. Other values have an `rtol` and `atol` of {tolerance}, as PyTorch's tests
+  have between two devices; {close} of the right operators would also pass at a tenth of that.
+- **Refused** means that at least one sample raised an error, and none was wrong. It includes operators whose shapes
+  depend on values, although most of those work without `jax.jit`. It also includes an int64 result that does not fit
+  in 32 bits: that raises without `jax.jit` and in a training step, but under a bare `jax.jit` only floating-point
+  outputs can show it, as NaN.
+- **Where PyTorch leaves a choice**, the rest is compared. Singular vectors and eigenvectors are compared as `op_db`
+  prepares them, without their signs. On integers, `topk`, `kthvalue` and `mode` are compared without their indices.
+- **Left out.** A sample that draws random numbers or returns uninitialised memory is checked only for shapes and
+  dtypes, and an operator with no other samples is not counted unless it fails. Samples with sparse inputs are not
+  tried, nor those that PyTorch cannot run on a CPU.
 """
 
 
