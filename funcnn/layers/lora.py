@@ -44,10 +44,11 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class _Origin:
-    """What a checkpoint gave a model, by key, and the keys whose values a merge has changed since."""
+    """What a checkpoint gave `model`, by key, and the keys whose values a merge has changed since."""
 
     shapes: Mapping[str, tuple[int, ...]]
     ties: list[list[str]]
+    model: Module
     source: Source | None
     merged: frozenset[str] = frozenset()
 
@@ -195,7 +196,7 @@ def loaded(model: Module, fresh: Collection[str] = (), source: Source | None = N
     """The model, with a note that a checkpoint gave all its keys but `fresh`. It still equals `model`."""
     shapes = {key: slot.leaf.shape for key, slot, _ in entries(model) if key not in fresh}
     ties = [slot.keys() for slot in slots(model).values() if len(slot.paths) > 1 and not slot.stack]
-    return altered(model, {"_fn_origin": _Origin(shapes, ties, source)})
+    return altered(model, {"_fn_origin": _Origin(shapes, ties, model, source)})
 
 
 def origins(model: Module) -> Iterator[tuple[str, Module, _Origin]]:

@@ -13,10 +13,12 @@ from funcnn.checkpoint.matching import match
 from funcnn.core import Module
 from funcnn.core.forms import Encoded, Shape
 from funcnn.core.paths import Tree, listing
+from funcnn.core.rewrite import rebuild
 from funcnn.core.scope import gather
 from funcnn.core.slots import Slot, entries, slots
-from funcnn.layers.lora import adapters_of, origins
+from funcnn.layers.lora import LoRA, Source, adapters_of, origins
 from funcnn.models.config import Config
+from funcnn.models.description import has_layers_of
 from funcnn.models.family import Family
 from funcnn.models.keys import renamer
 from funcnn.models.registry import UNKNOWN, family_of
@@ -43,6 +45,13 @@ def changed_since_loading(model: Module, params: Tree, held: Collection[Slot]) -
     return list(changed)
 
 
+def source_of(model: Module) -> Source | None:
+    """Where `from_pretrained` would find the base of an adapted model. None if its layers have changed since."""
+    origin = next((origin for prefix, _, origin in origins(model) if not prefix), None)
+    plain = rebuild(model, lambda _, layer: layer.module if isinstance(layer, LoRA) else layer)
+    return origin.source if origin and has_layers_of(plain, origin.model) else None
+
+
 def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slot]) -> None:
     """Raises if the folder holds another model than the base, since loaders would put the adapter on that."""
     if not (folder / "config.json").is_file():
@@ -52,6 +61,11 @@ def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slo
             return  # The only weights are an earlier adapter's.
     except FileNotFoundError:
         return
+    if any(not prefix for prefix, _, _ in origins(model)) and source_of(model) is None:
+        raise ValueError(
+            f"the model's layers were changed after loading, so the adapter does not fit the model in {folder}. "
+            "Save it in a folder of its own."
+        )
     values = gather(model, params, "params")
     same = {
         slot.keys(layer)[0]: _is_equal(slot, layer, values[slot.name], tensor)

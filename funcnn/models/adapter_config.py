@@ -10,7 +10,7 @@ from typing import Any
 from funcnn.checkpoint.files import read_json
 from funcnn.core import Module
 from funcnn.layers import MultiheadAttention
-from funcnn.layers.lora import LoRA
+from funcnn.layers.lora import LoRA, Source
 from funcnn.models.config import Config
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -82,7 +82,11 @@ def read_options(folder: Path) -> Options:
 
 
 def describe(
-    model: Module, targets: Mapping[str, LoRA], layers: Mapping[str, Module], whole: list[str]
+    model: Module,
+    targets: Mapping[str, LoRA],
+    layers: Mapping[str, Module],
+    whole: list[str],
+    source: Source | None,
 ) -> dict[str, Any]:
     """The file's contents.
 
@@ -91,6 +95,7 @@ def describe(
         targets: Its adapters, under peft's names for their layers.
         layers: All its layers, by name.
         whole: Those that are saved whole.
+        source: Its base, if that can be loaded again.
     """
     first = next(iter(targets.values()))
     # peft takes a listed name for the end of a longer one too, but matches a pattern whole.
@@ -114,8 +119,9 @@ def describe(
         # peft doubles the adapters of an attention in a file from before this version.
         values["peft_version"] = "0.22.0"
     config = getattr(model, "config", None)
+    if isinstance(config, Config) and source:
+        values |= {"base_model_name_or_path": config.source, "revision": source.revision}
     if isinstance(config, Config) and config.get("architectures"):
-        values["base_model_name_or_path"] = config.source
         values["auto_mapping"] = {
             "base_model_class": config.architectures[0],
             "parent_library": "transformers",

@@ -23,9 +23,9 @@ from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing
 from funcnn.core.slots import Slot, entries, slots
 from funcnn.layers import Embedding, Linear, MultiheadAttention
-from funcnn.layers.lora import adapter_slots, adapters_of, base_ties, lacking, lora, origins, owning
+from funcnn.layers.lora import adapter_slots, adapters_of, base_ties, lacking, lora, owning
 from funcnn.layers.ties import untie
-from funcnn.models.adapter_base import changed_since_loading, check_folder, family_of_model
+from funcnn.models.adapter_base import changed_since_loading, check_folder, family_of_model, source_of
 from funcnn.models.adapter_config import ADAPTER_CONFIG, Options, describe, read_options
 from funcnn.sharding import Plan
 
@@ -90,9 +90,8 @@ def save_adapter(
     whole = _whole(model, saved, wrapped, layers)
     _check_ties(model, whole)
     named = {file_name(name): adapter for name, adapter in targets.items()}
-    source = next((origin.source for prefix, _, origin in origins(model) if not prefix), None)
-    values = describe(model, named, layers, [file_name(name) for name in whole])
-    values["revision"] = source and source.revision
+    source = source_of(model)
+    values = describe(model, named, layers, [file_name(name) for name in whole], source)
     trains = {key: slot.leaf.trainable for key, slot, _ in entries(model) if key in saved and slot.is_param}
     write_weights(
         folder / _WEIGHTS[0],

@@ -107,6 +107,8 @@ def changes_to(
         old = Config(read_json(folder / CONFIG, "configuration"), found)
     except CheckpointError:
         old = None
+    if old is not None and not record and not {"model_type", "architecture"} & set(old):
+        old = None  # It is no model's, and may hold the settings of a run.
     same = old is None or _is_same_model(folder, old, config, record)
     changes: dict[str, bytes | Path | None] = {**dict.fromkeys(found), **files}
     displaced = [name for name in _ADAPTER if (folder / name).is_file()]
@@ -123,6 +125,8 @@ def changes_to(
                 changes[name] = _with_overrides(content, files[name], old, config)
             if changes[name] != files[name]:
                 disputed.append(name)
+    if old is None and (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes() != files[CONFIG]:
+        displaced.append(CONFIG)
     if old is not None and record and _digest(json_bytes(dict(old))) != record.get(CONFIG):
         if same and record.get(CONFIG) == _digest(files[CONFIG]) and describes(old):
             del changes[CONFIG]

@@ -142,6 +142,11 @@ def _parts(value: Any) -> Any:
     return getattr(value, "__dict__", None) or repr(value)
 
 
+def has_layers_of(model: Module, other: Module) -> bool:
+    """Whether the two compute the same from the same weights, however those are tied."""
+    return not any(_layer_differences(_layers(model), _layers(other)))
+
+
 def _keys(model: Module) -> dict[str, str]:
     """Each saved key's shape, or the key that it is tied to."""
     first: dict[Any, str] = {}

@@ -77,6 +77,7 @@ def test_peft_opens_the_adapters_and_transformers_the_merged_model(architecture,
     for reference in (opened, tiny.reopen(tmp_path / "merged", architecture)):
         tiny.assert_near(got, tiny.torch_outputs(reference, inputs)[0])
 
+    assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == base.config.source
     again, loaded = fn.models.load_adapter(tmp_path / "adapter", base, base_params, sharding=plan)
     assert again == model
     assert jax.tree.all(jax.tree.map(np.array_equal, loaded, params))
@@ -291,6 +292,19 @@ def test_an_adapter_opens_on_the_base_that_it_was_trained_on(tmp_path):
     fn.models.save_adapter(tmp_path / "adapter", model, trained(model, params))
     again = fn.models.from_pretrained(tmp_path / "adapter")[0]
     assert again == model and again.config.problem_type == "regression"
+
+
+def test_an_adapter_names_no_base_that_computes_something_else(tmp_path):
+    _, base, params = tiny.pair("GPT2Model", tmp_path / "base", n_layer=1)
+    described = fn.models.from_config(base.config.with_(activation_function="relu"))
+    for changed in (described, fn.replace(base, lambda _: fn.ReLU(), "*.act")):
+        model = fn.lora(changed, "*.c_fc")
+        fn.models.save_adapter(tmp_path / "adapter", model, adapted := trained(model, params))
+        with pytest.raises(FileNotFoundError, match="names no base"):
+            fn.models.from_pretrained(tmp_path / "adapter")
+        assert fn.models.load_adapter(tmp_path / "adapter", changed, params)[0] == model
+    with pytest.raises(ValueError, match="layers were changed"):
+        fn.models.save_adapter(tmp_path / "base", model, adapted)
 
 
 def test_an_adapter_on_transformers_resnet_has_its_keys(tmp_path):

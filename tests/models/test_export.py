@@ -164,6 +164,15 @@ def test_an_edited_configuration_that_builds_another_model_is_set_aside(tmp_path
     assert json.loads((tmp_path / "replaced-1" / "config.json").read_text()) == edited
 
 
+@pytest.mark.parametrize("content", [b'{"lr": 0.1}', b"lr: 0.1"])
+def test_a_configuration_that_is_no_models_is_set_aside(content, tmp_path):
+    (tmp_path / "config.json").write_bytes(content)
+    with pytest.warns(UserWarning, match="config.json.* replaced-1"):
+        export(tmp_path, build())
+    assert contents(tmp_path / "replaced-1") == {"config.json": content}
+    assert from_pretrained(tmp_path)[0].transformer.h == build().transformer.h
+
+
 @pytest.mark.parametrize("foreign", [False, True])
 @pytest.mark.parametrize(
     ("values", "files"), [(LLAMA, {"tokenizer.model": b"new"}), (GPT2, {"tokenizer.json": b"new"})]
