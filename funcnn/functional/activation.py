@@ -65,9 +65,13 @@ def relu6(input: ArrayLike) -> Array:
     return hardtanh(input, 0.0, 6.0)
 
 
+def _leak(x: Array, slope: ArrayLike) -> Array:
+    return jnp.where(x > 0, x, (x * slope).astype(x.dtype))
+
+
 def leaky_relu(input: ArrayLike, negative_slope: float = 0.01) -> Array:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    return ops.leak(floating(input), negative_slope)
+    return _leak(floating(input), negative_slope)
 
 
 def prelu(input: ArrayLike, weight: ArrayLike) -> Array:
@@ -81,7 +85,7 @@ def prelu(input: ArrayLike, weight: ArrayLike) -> Array:
         )
     # Widened, so that the slope's gradient is summed in float32.
     slope = widened(weight)[0]
-    return ops.prelu(x, slope.reshape([weight.size if axis == 1 else 1 for axis in range(x.ndim)]))
+    return _leak(x, slope.reshape(() if weight.size == 1 else (channels, *[1] * (x.ndim - 2))))
 
 
 def rrelu(
@@ -97,8 +101,8 @@ def rrelu(
         raise ValueError(f"expected lower <= upper, got {lower} and {upper}. Swap them.")
     x = floating(input)
     if not training:
-        return ops.leak(x, (lower + upper) / 2)
-    return ops.leak(x, jax.random.uniform(required_rng(rng, "rrelu"), x.shape, jnp.float32, lower, upper))
+        return _leak(x, (lower + upper) / 2)
+    return _leak(x, jax.random.uniform(required_rng(rng, "rrelu"), x.shape, jnp.float32, lower, upper))
 
 
 def _exponential_unit(x: ArrayLike, alpha: float, scale: float = 1.0, rate: float = 1.0) -> Array:

@@ -1,4 +1,4 @@
 import funcnn.functional as F
 from tests.kernels.row import Row
 
-ROWS = [Row("silu", F.silu, [(2, 3, 4, 5)]), Row("prelu", F.prelu, [(2, 3, 4, 5), (3,)])]
+ROWS = [Row("silu", F.silu, [(2, 3, 4, 5)])]

@@ -1,7 +1,7 @@
 """Elementwise steps between convolutions, which work channels last here.
 
 XLA cancels transposes inside a kernel, but it stores a value with its axes in the order in which it was computed.
-These operations store one for their gradient, and channels first it would slow a whole network by a quarter.
+SiLU stores its sigmoid, which channels first would slow a network such as EfficientNet by a quarter.
 """
 
 from functools import partial
@@ -33,9 +33,5 @@ def _is_image(x: Array, *_: Any) -> bool:
     return x.ndim > 3
 
 
-for _operation, _when in (
-    (activation.silu, _is_image),
-    (activation.prelu, _is_image),
-    (norm.standardize_with, _has_channels),
-):
+for _operation, _when in (activation.silu, _is_image), (norm.standardize_with, _has_channels):
     _operation.register("cpu", when=_when, **differentiated(partial(_channels_last, _operation)))

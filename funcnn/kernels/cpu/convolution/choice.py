@@ -42,7 +42,7 @@ def _choose(result: Role, geometry: Geometry, batch: int, weight: tuple[int, ...
     if result == "output":
         # The library has no fast kernel for a window of a few values.
         few_values = inputs * geometry.taps <= 32
-        if not direct or few_values or (alone and _is_slow_stem(geometry, positions, inputs, outputs)):
+        if not direct or few_values or (alone and _patches_pay(geometry, positions, inputs, outputs)):
             return dense.output_from_patches
         bands = alone and _bands_side_by_side(geometry, batch, inputs, outputs)
         return partial(dense.output_side_by_side, bands=bands) if bands else dense.output_direct
@@ -68,20 +68,25 @@ def _both_sides_pay(result: Role, geometry: Geometry, inputs: int, outputs: int)
     return (narrow or result == "weight") and outputs < inputs * geometry.taps // first.kernel
 
 
-def _is_slow_stem(geometry: Geometry, positions: float, inputs: int, outputs: int) -> bool:
-    """Whether the library is slow for a layer whose patches are few enough to take its place.
-
-    Before jax 0.11, it has no fast kernel from a small odd number of channels, such as RGB, to 32 or fewer.
-    """
-    if compat.CONVOLUTION_USES_ALL_CORES or len(geometry.axes) != 2 or not isinstance(positions, int):
+def _patches_pay(geometry: Geometry, positions: float, inputs: int, outputs: int) -> bool:
+    """Whether a product with the patches should take the library's place. They must be few enough to store."""
+    if (
+        len(geometry.axes) != 2
+        or not isinstance(positions, int)
+        or positions * inputs * geometry.taps > 2**25
+    ):
         return False
-    return inputs in range(3, 16, 2) and outputs <= 32 and positions * inputs * geometry.taps <= 2**25
+    # Windows that overlap by half are as fast either way, and the weight's gradient then shares the patches.
+    if all(axis.stride > 1 and axis.kernel == 2 * axis.stride for axis in geometry.axes):
+        return True
+    # An old library has no fast kernel from a small odd number of channels, such as RGB, to 32 or fewer.
+    return not compat.CONVOLUTION_USES_ALL_CORES and inputs in range(3, 16, 2) and outputs <= 32
 
 
 def _bands_side_by_side(geometry: Geometry, batch: int, inputs: int, outputs: int) -> int:
     """How many bands of each image to lay side by side, or 0 to leave the images apart.
 
-    Before jax 0.11, the library shares out only a long row or many channels between cores.
+    An old library shares out only a long row or many channels between cores.
     """
     sized = all(isinstance(size, int) for size in (batch, *geometry.outputs))
     if compat.CONVOLUTION_USES_ALL_CORES or len(geometry.axes) != 2 or not sized:
