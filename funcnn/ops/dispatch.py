@@ -103,7 +103,7 @@ def kernel(reference: Function) -> Kernel:
     return Kernel(reference)
 
 
-def differentiated(forward: Function) -> dict[str, Function]:
+def differentiated(forward: Function) -> dict[str, Any]:
     """The arguments of `register` for a form whose gradient JAX derives from `forward`."""
 
     def keep(*arrays: Any, **settings: Any) -> Any:

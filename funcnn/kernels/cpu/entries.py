@@ -11,7 +11,7 @@ from funcnn.ops.entries import entries
 
 def _indirectly(vector: Array) -> list[Array]:
     # XLA would fuse a scalar constant too, so each position is the first of a pair.
-    pairs = lax.optimization_barrier([np.uint32([index, 0]) for index in range(len(vector))])
+    pairs = lax.optimization_barrier([np.array([index, 0], np.uint32) for index in range(len(vector))])
     positions = (lax.index_in_dim(pair, 0, keepdims=False) for pair in pairs)
     return [lax.dynamic_index_in_dim(vector, position, keepdims=False) for position in positions]
 
