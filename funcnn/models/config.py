@@ -6,10 +6,11 @@ import json
 import math
 import types
 import typing
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Override = Callable[["Config", Mapping[str, Any]], "Config"]
 
 
 class Config(Mapping[str, Any]):
@@ -33,7 +34,7 @@ class Config(Mapping[str, Any]):
         identity = json.dumps(values, sort_keys=True)
         vars(self).update(_values=values, _identity=identity, files=dict(files or {}), source=source)
         # Copies share the record of what has been read, and so does every `Options` read from them.
-        vars(self).update(_aliases={}, _used=set())
+        vars(self).update(_aliases={}, _used=set(), _override=None)
 
     def __getitem__(self, name: str) -> Any:
         name = self._aliases.get(name, name)
@@ -71,8 +72,14 @@ class Config(Mapping[str, Any]):
         return f"Config({self.get('model_type') or self.get('architecture')!r})"
 
     def with_(self, **changes: Any) -> "Config":
-        """A copy with options set."""
-        return self._copy(self._values | self._canonical(changes))
+        """A copy with options set. In a model's configuration they win over their other spellings."""
+        if self._override is None:
+            return self._copy(self._values | self._canonical(changes))
+        return self._override(self.overriding(None), changes).overriding(self._override)
+
+    def overriding(self, override: Override | None) -> "Config":
+        """A copy that leaves its changes to `override`, which knows the options that depend on each other."""
+        return self._copy(self._values, _override=override)
 
     def without(self, *names: str) -> "Config":
         """A copy with options removed."""
@@ -86,7 +93,7 @@ class Config(Mapping[str, Any]):
     def aliased(self, aliases: Mapping[str, str]) -> "Config":
         """A copy in which each key of `aliases` is another name of an option. It has read nothing yet."""
         named = self._copy({}, _aliases=dict(aliases), _used=set())
-        return named.with_(**self._values)
+        return named._copy(named._canonical(self._values))
 
     def unread(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that nothing has read from this configuration or a copy of it."""
@@ -99,7 +106,9 @@ class Config(Mapping[str, Any]):
 
     def _copy(self, values: Mapping[str, Any], **changes: Any) -> "Config":
         config = Config(values, self.files, self.source)
-        vars(config).update({"_aliases": self._aliases, "_used": self._used} | changes)
+        vars(config).update(
+            {"_aliases": self._aliases, "_used": self._used, "_override": self._override} | changes
+        )
         return config
 
     def read(self, options: type[T], where: str = "config.json") -> T:

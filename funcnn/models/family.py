@@ -14,7 +14,7 @@ from funcnn import functional as F
 from funcnn import init
 from funcnn import layers as nn
 from funcnn.core import Module, Param
-from funcnn.models.config import Config
+from funcnn.models.config import Config, Override
 
 
 def with_labels(config: Config, count: int) -> Config:
@@ -42,7 +42,7 @@ class Family:
         aliases: transformers' other names for options.
         tokens: The ids of special tokens that a configuration need not name.
         complete: Spells out defaults that depend on the configuration as it was written.
-        override: Applies a user's changes to a configuration.
+        override: Applies changes to a configuration in which one option could hide another.
         untie: Sets the configuration of a model whose output layer has a weight of its own.
         adapt: Completes the configuration with what only the tensors show.
         file_key: The checkpoint's name for a key of the model.
@@ -61,7 +61,7 @@ class Family:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
     complete: Callable[[Config], Config] = lambda config: config
-    override: Callable[[Config, Mapping[str, Any]], Config] = lambda config, changes: config.with_(**changes)
+    override: Override | None = None
     untie: Callable[[Config], Config] = lambda config: config.with_(tie_word_embeddings=False)
     adapt: Callable[[Config, Mapping[str, Any]], Config] = lambda config, tensors: config
     file_key: Callable[[str], str] = lambda key: key

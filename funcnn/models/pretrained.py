@@ -33,7 +33,8 @@ from funcnn.sharding import Plan, parallelize
 from funcnn.sharding.meshes import axis_names
 
 # Options that say what a model's inputs and outputs mean. An export passes them on.
-_DESCRIPTIVE = ("id2label", "label2id", "problem_type", "bos_token_id", "eos_token_id", "pad_token_id")
+_LABELS = ("label2id", "problem_type", "label_names", "label_descriptions")
+_DESCRIPTIVE = ("id2label", *_LABELS, "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def from_pretrained(
@@ -84,9 +85,7 @@ def from_pretrained(
         original, changes = _read_config(folder, source), config or {}
         build, chosen = choose(_overridden(original, changes), architecture, num_labels)
         # A new head forgets what the old one's outputs meant, but not what the user says of its own.
-        chosen = chosen.with_(
-            **{name: changes[name] for name in ("problem_type", "label2id") if name in changes}
-        )
+        chosen = chosen.with_(**{name: changes[name] for name in _LABELS if name in changes})
         model = _built(build, chosen)
         _check_read(changes, original, chosen, model)
         tensors = checkpoint.read(source, revision=revision)
@@ -154,7 +153,7 @@ def _overridden(config: Config, changes: Mapping[str, Any]) -> Config:
     config, family = standardized(config), family_of(config)
     if "id2label" in changes:
         config = config.without("num_labels")
-    return with_generation_options(family.override(config, changes), changes).aliased(family.aliases)
+    return with_generation_options(config.with_(**changes), changes).aliased(family.aliases)
 
 
 def _check_read(changes: Mapping[str, Any], original: Config, chosen: Config, model: Module) -> None:

@@ -47,7 +47,7 @@ def family_of(config: Config) -> Family:
 def standardized(config: Config) -> Config:
     """The configuration with its family's aliases, and with the defaults that transformers would fill in."""
     family = family_of(config)
-    config = family.complete(config).aliased(family.aliases)
+    config = family.complete(config).aliased(family.aliases).overriding(family.override)
     size = config.get("vocab_size")
     # A default token that a smaller vocabulary lacks could never be generated, or read as padding.
     tokens = {

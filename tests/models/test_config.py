@@ -1,6 +1,7 @@
 """A configuration, and a change to one, means what it means in transformers."""
 
 import json
+import pickle
 
 import jax
 import numpy as np
@@ -41,6 +42,7 @@ def test_rotary_overrides_in_either_spelling_keep_what_they_do_not_name(spelling
     if spelling == "rope_parameters":
         tiny.assert_same_outputs(tiny.reopen(tmp_path / "out", "LlamaModel"), model, params)
     assert model.layers == from_config({**model.config, "rope_scaling": meaning}).layers
+    assert model == from_config(from_pretrained(tmp_path)[0].config.with_(**changes))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,16 @@ def test_an_override_changes_the_model_and_its_export(architecture, changes, mea
     meant = tiny.make(architecture, num_hidden_layers=1, **meaning)
     for reference in (meant, tiny.reopen(tmp_path / "out", architecture)):
         tiny.assert_same_outputs(reference, model, params)
+    assert model == from_config(
+        pickle.loads(pickle.dumps(from_pretrained(tmp_path)[0].config)).with_(**changes)
+    )
+
+
+def test_a_new_head_keeps_the_names_that_it_is_given(tmp_path):
+    tiny.make("GPT2Model", tmp_path, n_layer=1)
+    names = {"label2id": {"a": 0}, "problem_type": "regression", "label_names": ["a"]}
+    config = from_pretrained(tmp_path, num_labels=1, config=names)[0].config
+    assert {name: config[name] for name in names} == names
 
 
 @pytest.mark.parametrize(
