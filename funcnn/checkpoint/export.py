@@ -54,6 +54,7 @@ def _copy_out(part: jax.Array) -> np.ndarray:
 
 
 def to_host(array: Any) -> np.ndarray:
+    """The whole array. With several processes, all of them must call this."""
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     if array.is_fully_replicated:

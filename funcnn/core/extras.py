@@ -3,7 +3,13 @@
 import importlib
 from typing import Any
 
-_EXTRAS = {"torch": "torch", "flax": "flax", "huggingface_hub": "hub"}
+_EXTRAS = {
+    "torch": "torch",
+    "flax": "flax",
+    "huggingface_hub": "hub",
+    "transformers": "transformers",
+    "timm": "timm",
+}
 
 
 def require(module: str, purpose: str = "this") -> Any:

@@ -20,13 +20,14 @@ from funcnn.layers.lora import LoRA, Source, adapters_of, origins
 from funcnn.models.config import Config
 from funcnn.models.description import has_layers_of
 from funcnn.models.family import Family
+from funcnn.models.imported import root_of
 from funcnn.models.keys import renamer
 from funcnn.models.registry import UNKNOWN, family_of
 
 
 def family_of_model(model: Module) -> Family:
     config = getattr(model, "config", None)
-    return family_of(config) if isinstance(config, Config) else UNKNOWN
+    return family_of(config) if isinstance(config, Config) and root_of(model) is None else UNKNOWN
 
 
 def changed_since_loading(model: Module, params: Tree, held: Collection[Slot]) -> list[Slot]:
@@ -87,6 +88,9 @@ def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slo
 def _stored(folder: Path, model: Module) -> Iterator[tuple[Slot, Shape, Any]]:
     """The folder's unread tensor for each layer of each parameter that it has."""
     tensors = checkpoint.read(folder)
+    if (root := root_of(model)) is not None:
+        library, module = root.origin()
+        tensors = library.from_file(module, tensors)
     rename = renamer(family_of_model(model), {key for key, _, _ in entries(model)})
     for slot, layers in match(model, tensors, rename, None).tensors.items():
         for layer, copies in layers.items() if slot.is_param else ():

@@ -126,6 +126,6 @@ def describe(
             "base_model_class": config.architectures[0],
             "parent_library": "transformers",
         }
-        if hasattr(model, "prefill"):
+        if hasattr(model, "prefill") and not getattr(model, "takes_features", False):
             values["task_type"] = "SEQ_2_SEQ_LM" if hasattr(model, "decoder_start_token_id") else "CAUSAL_LM"
     return values

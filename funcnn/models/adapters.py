@@ -27,6 +27,7 @@ from funcnn.layers.lora import adapter_slots, adapters_of, base_ties, lacking, l
 from funcnn.layers.ties import untie
 from funcnn.models.adapter_base import changed_since_loading, check_folder, family_of_model, source_of
 from funcnn.models.adapter_config import ADAPTER_CONFIG, Options, describe, read_options
+from funcnn.models.imported import root_of
 from funcnn.sharding import Plan
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -127,15 +128,24 @@ def _parent(name: str) -> str:
 
 def _file_keys(model: Module) -> Callable[[str], str]:
     """From the model's keys to those of the same model in PyTorch."""
-    family = family_of_model(model)
+    return functools.partial(_renamed, family_of_model(model).file_key)
 
-    def file_key(key: str) -> str:
-        factor = next((end for end in (_A, _B) if key.endswith(end)), "weight")
-        plain = key if factor == "weight" else key.removesuffix(factor) + "weight"
-        name = family.file_key(plain)
-        return name if factor == "weight" else name.removesuffix("weight") + factor
 
-    return file_key
+def _renamed(rename: Callable[[str], str], key: str) -> str:
+    """`rename(key)`, where an adapter's factors follow their layer's weight."""
+    factor = next((end for end in (_A, _B) if key.endswith(end)), None)
+    if factor is None:
+        return rename(key)
+    return rename(key.removesuffix(factor) + "weight").removesuffix("weight") + factor
+
+
+def _current_key(model: Module, key: str) -> str:
+    """The model's name for a key that an earlier transformers gave to a layer of an imported model."""
+    root = root_of(model)
+    if root is None:
+        return key
+    library, module = root.origin()
+    return _renamed(functools.partial(library.renamed, module), key)
 
 
 def _target(name: str, layers: Mapping[str, Any]) -> str:
@@ -310,7 +320,7 @@ def _translated(
     for name, tensor in stored.items():
         name = name.removeprefix(_PREFIX)
         name = name if name in known else name.replace(".base_layer.", ".")
-        key = known.get(name, name)
+        key = known.get(name) or _current_key(model, name)
         layer = _parent(_parent(key))
         if key.endswith((_A, _B, "lora_embedding_A")) and layer not in linears:
             if isinstance(layers.get(layer), MultiheadAttention) and not np.asarray(tensor).any():

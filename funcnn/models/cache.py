@@ -55,7 +55,12 @@ class KVCache:
         if old is None:
             room = [(0, self.length - size if i == axis else 0) for i, size in enumerate(new.shape)]
             return jnp.pad(new, room)
-        # XLA:CPU repeats a plain dynamic_update_slice in each reader, on copies of the whole cache. With a
-        # start for each head it is a scatter, which runs once and in place.
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 2)
-        return jax.vmap(jax.vmap(write))(old, new, jnp.full(old.shape[:2], self.filled))
+        return written(old, new, self.filled, axis)
+
+
+def written(old: Array, new: Array, start: Array | int, axis: int) -> Array:
+    """`old`, which is `(batch, heads, ...)`, with `new` from `start` on along `axis`."""
+    # XLA:CPU repeats a plain dynamic_update_slice in each reader, on copies of the whole cache. With a
+    # start for each head it is a scatter, which runs once and in place.
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 2)
+    return jax.vmap(jax.vmap(write))(old, new, jnp.full(old.shape[:2], start))

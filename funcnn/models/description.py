@@ -13,10 +13,12 @@ from funcnn.core.leaves import Leaf
 from funcnn.core.node import Node, attributes, walk
 from funcnn.core.paths import Tree, layer_names
 from funcnn.core.slots import entries, slots
-from funcnn.layers import Embedding, Identity, Linear, Remat, Scan
+from funcnn.interop import Imported
+from funcnn.layers import Identity, Linear, Remat, Scan
 from funcnn.layers.ties import untie
 from funcnn.models import resnet
 from funcnn.models.config import Config
+from funcnn.models.imported import Pretrained
 from funcnn.models.registry import UNKNOWN, family_of
 
 # Their subclasses of a layer change its precision or placement.
@@ -28,7 +30,7 @@ _TRAINING_SETTINGS = ("dropout", "padding_idx", "momentum")
 def named(config: Config, model: Module) -> Config:
     """The configuration with the model's class as its architecture, so that it opens as no other."""
     family, kind = family_of(config), type(_unwrapped(model))
-    if family is UNKNOWN or family is resnet.TIMM:
+    if family is UNKNOWN or family is resnet.TIMM or issubclass(kind, Pretrained):
         return config
     names = [name for name, build in family.architectures.items() if build is kind] or [kind.__name__]
     return (
@@ -42,6 +44,8 @@ def with_own_output(config: Config, model: Module, params: Tree) -> tuple[Config
     """The same three, with `tie_word_embeddings` off if an adapter has given the output layer its own weight."""
     family = family_of(config)
     build = family.architectures.get((config.get("architectures") or [""])[0])
+    if isinstance(root := _unwrapped(model), Pretrained):
+        build = type(root)
     if build is None or _ties_output(model) or not _ties_output(build(config)):
         return config, model, params
     config = family.untie(config)
@@ -53,7 +57,7 @@ def with_own_output(config: Config, model: Module, params: Tree) -> tuple[Config
 
 def _ties_output(model: Module) -> bool:
     layers = [layer for _, layer in walk(model)]
-    tables = {id(layer.weight) for layer in layers if isinstance(layer, Embedding)}
+    tables = {id(vars(layer).get("weight")) for layer in layers if not isinstance(layer, Linear)}
     return any(isinstance(layer, Linear) and id(layer.weight) in tables for layer in layers)
 
 
@@ -63,7 +67,7 @@ def differences(config: Config, model: Module) -> list[str]:
     try:
         expected = type(model)(config)  # type: ignore[call-arg]
     except Exception:
-        if type(model) in family_of(config).architectures.values():
+        if isinstance(model, Pretrained) or type(model) in family_of(config).architectures.values():
             raise
         return []  # A class of the user's that needs more than a configuration, as they know.
     return [*_layer_differences(_layers(model), _layers(expected)), *_key_differences(model, expected)]
@@ -105,11 +109,19 @@ def _layer_differences(
             reported.append(f"{name}.")
             continue
         for layer, other in zip(mine, theirs, strict=True):
-            for key, value in attributes(other).items() if _kind(other) is not Identity else ():
-                own = attributes(layer).get(key, value)
+            for key, value in _settings(other).items() if _kind(other) is not Identity else ():
+                own = _settings(layer).get(key, value)
                 is_setting = not any(isinstance(one, Node | Leaf | Config) for one in (own, value))
                 if is_setting and key not in _TRAINING_SETTINGS and not _same(own, value):
                     yield f"{name}.{key} is {own!r:.80}, not {value!r:.80}".lstrip(".")
+
+
+def _settings(layer: Module) -> dict[str, Any]:
+    """An imported layer's class and plain values stand for it. The rest is the configuration, or follows from it."""
+    if not isinstance(layer, Imported):
+        return attributes(layer)
+    plain = {name: value for name, value in layer._torch.settings if isinstance(value, int | float | str)}
+    return plain | {"torch_class": layer.torch_class}
 
 
 def _same_kind(layer: Module, other: Module) -> bool:

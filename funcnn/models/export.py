@@ -12,7 +12,7 @@ from funcnn.checkpoint.files import json_bytes, local_path
 from funcnn.core import Module
 from funcnn.core.paths import Tree
 from funcnn.layers.lora import adapters_of, merge_lora
-from funcnn.models import resnet
+from funcnn.models import imported, resnet
 from funcnn.models.companions import CONFIG, changes_to, record_of
 from funcnn.models.config import Config
 from funcnn.models.description import differences, named, with_own_output
@@ -54,7 +54,8 @@ def save_pretrained(
         model, params = merge_lora(model, params)
     config, model, params = with_own_output(named(config, model), model, params)
     config, family = config.without("transformers_weights"), family_of(config)
-    if family is not resnet.TIMM:
+    root = imported.root_of(model)
+    if family is not resnet.TIMM and (root is None or "model_type" in config):
         # transformers casts the weights to the dtype that the configuration names.
         config = config.without("torch_dtype").with_(dtype=_main_dtype(params))
     if found := differences(config, model):
@@ -75,9 +76,13 @@ def save_pretrained(
         return fits and all(edited.get(name) == config.get(name) for name in ("dtype", "model_type"))
 
     files = _files(config, generates=hasattr(model, "prefill"))
+    if root is None:
+        tensors = plan_tensors(model, params, state, family.file_key, aliases=False)
+    else:
+        tensors = imported.exported(root, model, params, state)
     write_weights(
         local_path(folder) / "model.safetensors",
-        plan_tensors(model, params, state, family.file_key, aliases=False),
+        tensors,
         max_shard_size,
         companions=lambda folder: changes_to(folder, config, files, describes),
         rivals=["pytorch_model.bin"],

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from funcnn.core import Module, Wrapper
 from funcnn.core.node import altered
 from funcnn.functional.ids import checked_ids
+from funcnn.models import prompts
 from funcnn.models.generation_config import Defaults, check_sampling, read_defaults
 from funcnn.models.restrictions import Restrictions
 from funcnn.models.sampling import choose, first, settings
@@ -27,6 +28,7 @@ def generate(
     max_new_tokens: int | None = None,
     *,
     attention_mask: ArrayLike | None = None,
+    decoder_input_ids: ArrayLike | Sequence[Sequence[int]] | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -46,9 +48,11 @@ def generate(
         model: A language model from `from_pretrained`, or your own with `prefill` and `decode` methods.
         params: Its parameters.
         input_ids: `(batch, length)`, or lists of ids of different lengths, which are padded on the left.
+            For a model that encodes sound or images, such as Whisper, its features.
         max_new_tokens: The most tokens to add to a row; 64 if the checkpoint sets no limit.
         attention_mask: `(batch, length)`, zero at the padding, which can be on either side. By default
             the padding is where `input_ids` hold `pad_token_id`.
+        decoder_input_ids: The first tokens of an imported encoder-decoder model's output, its start token included.
         temperature: Divides the logits before sampling. 0 is greedy.
         top_k: Sample from this many of the likeliest tokens. 0 means all.
         top_p: Sample from the fewest likeliest tokens that hold this much of the probability.
@@ -61,7 +65,7 @@ def generate(
 
     Returns:
         `(batch, length + new)`: the prompts and their continuations, up to the step at which all have ended.
-        An encoder-decoder model gives its start token in place of the prompts.
+        An encoder-decoder model gives its decoder's first tokens in place of the prompts.
     """
     if not all(callable(getattr(model, name, None)) for name in ("prefill", "decode")):
         raise TypeError(
@@ -78,33 +82,39 @@ def generate(
     ends = np.ravel(first(eos_token_id, defaults.eos_token_id, ())).astype(int).tolist()
     known_pad = first(pad_token_id, defaults.pad_token_id)
     pad = first(known_pad, *ends, 0)
-    ids, mask = _prompts(input_ids, attention_mask, pad)
-    if mask is None:
-        mask = _inferred_mask(
-            ids, known_pad, [*ends, *np.ravel(first(defaults.eos_token_id, ())), defaults.bos_token_id]
-        )
-    if not mask.any(1).all():
-        raise ValueError(
-            f"the prompt in row {mask.any(1).argmin()} is empty. Give it at least a start token, and an "
-            "attention_mask if that token is the padding too."
-        )
+    if getattr(model, "takes_features", False):
+        aligned, aligned_mask = ids, _ = prompts.features(input_ids, attention_mask)
+    else:
+        special = [*ends, *np.ravel(defaults.eos_token_id), defaults.bos_token_id]
+        ids, mask = _text(input_ids, attention_mask, pad, known_pad, special)
+        aligned, aligned_mask = getattr(model, "arrange", prompts.right_aligned)(ids, mask)
     start = getattr(model, "decoder_start_token_id", None)
     if start is not None and defaults.decoder_start_token_id not in (None, start):
         start = defaults.decoder_start_token_id
         model = _starting_with(model, start)
-    columns = [ids if start is None else np.full((len(ids), 1), start, np.int32)]
+    prefill, decode = _compiled(model)
+
+    def logits_after(tokens: np.ndarray) -> Array:
+        return prefill(params, state, aligned, aligned_mask, tokens.shape[1], tokens)[0]
+
+    opening = _opening(model, decoder_input_ids, len(ids), logits_after)
+    if start is None:
+        columns, longest, held = [ids], int(mask.sum(1).max()), aligned.shape[1]
+    elif opening is None:
+        columns, longest, held = [np.full((len(ids), 1), start, np.int32)], int(mask.sum(1).max()), 0
+    else:
+        columns, longest, held = [opening], opening.shape[1], opening.shape[1]
     width = columns[0].shape[1]
-    count = _count(model, max_new_tokens, defaults, width, int(mask.sum(1).max()))
+    count = _count(model, max_new_tokens, defaults, width, longest)
     if count == 0:
         return columns[0]
 
-    prefill, decode = _compiled(model)
-    aligned, aligned_mask = _right_aligned(ids, mask)
-    room = _bucket(count) + (aligned.shape[1] if start is None else 0)
-    logits, cache = prefill(params, state, aligned, aligned_mask, room)
+    logits, cache = prefill(params, state, aligned, aligned_mask, held + prompts.bucket(count), opening)
     vocabulary = logits.shape[-1]
     if start is None:
         checked_ids(ids[mask], vocabulary, "input_ids")
+    elif opening is not None:
+        checked_ids(opening, vocabulary, "decoder_input_ids")
     rows = [row[real] for row, real in zip(ids, mask, strict=True)] if start is None else list(columns[0])
     seen: Any = None
     if sampling.repetition_penalty is not None:
@@ -140,41 +150,29 @@ def _starting_with(model: Module, token: int | None) -> Module:
     return altered(model, {"decoder_start_token_id": token})
 
 
-def _prompts(input_ids: Any, attention_mask: Any, pad: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """The ids, and a boolean mask if the caller or the lengths of the lists give one. Both are `(batch, length)`."""
-    lists = isinstance(input_ids, list | tuple) and all(np.ndim(row) == 1 for row in input_ids)
-    if lists and attention_mask is None and len(lengths := {len(row) for row in input_ids}) > 1:
-        width = max(lengths)
-        attention_mask = [np.arange(width) >= width - len(row) for row in input_ids]
-        input_ids = [[pad] * (width - len(row)) + np.asarray(row).tolist() for row in input_ids]
-    ids = np.asarray(input_ids)
-    if ids.ndim != 2 or ids.size == 0:
+def _text(
+    input_ids: Any, attention_mask: Any, pad: int, known_pad: int | None, special: list[Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    ids, mask = prompts.padded(input_ids, attention_mask, pad)
+    if mask is None:
+        mask = prompts.inferred_mask(ids, known_pad, special)
+    if not mask.any(1).all():
         raise ValueError(
-            f"expected input_ids of shape (batch, length) with at least one token, got {ids.shape}. "
-            "For one prompt, pass [ids]."
+            f"the prompt in row {mask.any(1).argmin()} is empty. Give it at least a start token, and an "
+            "attention_mask if that token is the padding too."
         )
-    if not np.issubdtype(ids.dtype, np.integer):
+    return ids, mask
+
+
+def _opening(model: Any, given: Any, batch: int, logits_after: Callable[..., Array]) -> np.ndarray | None:
+    """The decoder's first tokens, for a model whose `prefill` takes them."""
+    if hasattr(model, "opening"):
+        return model.opening(batch, logits_after) if given is None else prompts.decoder_prompts(given, batch)
+    if given is not None:
         raise TypeError(
-            f"expected integer input_ids, got {ids.dtype}. Run the text through its tokenizer first."
+            "decoder_input_ids is for an imported encoder-decoder model, such as BART or Whisper."
         )
-    mask = None if attention_mask is None else np.asarray(attention_mask) != 0
-    if mask is not None and mask.shape != ids.shape:
-        raise ValueError(f"expected an attention_mask of the ids' shape {ids.shape}, got {mask.shape}.")
-    return ids.astype(np.int32), mask
-
-
-def _inferred_mask(ids: np.ndarray, pad: int | None, special: list[Any]) -> np.ndarray:
-    """False at the padding. `special` holds the tokens that start and end a text."""
-    if pad is None or pad not in special:
-        return ids != pad
-    # This token can be text too. It is padding only in front of a row, and one that opens every row starts them.
-    leading = np.cumprod(ids == pad, axis=1).sum(1)
-    if leading.min() > 1:
-        raise ValueError(
-            f"every prompt begins with several of the token {pad}, which both pads and starts or ends a text. "
-            "Pass an attention_mask."
-        )
-    return np.arange(ids.shape[1]) >= (leading - leading.min())[:, None]
+    return None
 
 
 def _count(model: Module, asked: int | None, defaults: Defaults, width: int, prompt: int) -> int:
@@ -203,28 +201,11 @@ def _count(model: Module, asked: int | None, defaults: Defaults, width: int, pro
     return asked
 
 
-def _bucket(length: int) -> int:
-    """The length that is compiled for: a power of two from 32 to 256, and past that at most a quarter more."""
-    power = 1 << (length - 1).bit_length()
-    step = max(power, 32) if power <= 256 else max(power // 8, 128)
-    return -(-length // step) * step
-
-
-def _right_aligned(ids: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The prompts with all their padding on the left, and as much more as fills a bucket."""
-    spans = [slice(row.argmax(), len(row) - row[::-1].argmax()) for row in mask]
-    width = _bucket(int(max(span.stop - span.start for span in spans)))
-    aligned, aligned_mask = np.zeros((len(ids), width), np.int32), np.zeros((len(ids), width), bool)
-    for row, span in enumerate(spans):
-        aligned_mask[row, span.start - span.stop :] = mask[row, span]
-    aligned[aligned_mask] = ids[mask]
-    return aligned, aligned_mask
-
-
 @functools.lru_cache(maxsize=16)
 def _compiled(model: Module) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def prefill(params: Any, state: Any, ids: Array, mask: Array, length: int) -> Any:
-        return model.apply(params, ids, mask, length, state=state, method="prefill")
+    def prefill(params: Any, state: Any, ids: Array, mask: Array, length: int, opening: Array | None) -> Any:
+        more = () if opening is None else (opening,)
+        return model.apply(params, ids, mask, length, *more, state=state, method="prefill")
 
     def decode(params: Any, state: Any, tokens: Array, cache: Any) -> Any:
         return model.apply(params, tokens, cache, state=state, method="decode")

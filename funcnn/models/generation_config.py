@@ -86,6 +86,11 @@ def _are_ids(value: Any) -> bool:
     return whole and bool(value)
 
 
+def generation_values(config: Config) -> dict[str, Any]:
+    """All that the generation configuration holds."""
+    return dict(_source(config)[0].items())
+
+
 def check_sampling(config: object) -> None:
     """Raises if a model's `config` asks for a way of sampling that `generate` lacks."""
     if isinstance(config, Config):

@@ -21,6 +21,7 @@ from funcnn.core.node import walk
 from funcnn.core.paths import Tree, layer_names, listing, suggestion
 from funcnn.core.slots import entries, slots
 from funcnn.layers.lora import Source, loaded
+from funcnn.models import imported
 from funcnn.models.adapter_config import ADAPTER_CONFIG, read_options
 from funcnn.models.adapters import base_arguments, load_adapter
 from funcnn.models.companions import COMPANIONS, read_companions
@@ -28,7 +29,7 @@ from funcnn.models.config import Config
 from funcnn.models.family import Family
 from funcnn.models.generation_config import generation_options, with_generation_options
 from funcnn.models.keys import matching, renamer
-from funcnn.models.registry import Architecture, choose, family_of, standardized
+from funcnn.models.registry import UNKNOWN, Architecture, choose, family_of, imported_model, standardized
 from funcnn.sharding import Plan, parallelize
 from funcnn.sharding.meshes import axis_names
 
@@ -50,6 +51,8 @@ def from_pretrained(
     rng: Array | None = None,
 ) -> tuple[Any, Tree, Tree]:
     """A pretrained model with its `params` and `state`.
+
+    A model or head that funcnn does not have is imported from transformers or timm. No code of the source's runs.
 
     Args:
         source: A Hub id, or a folder with `config.json` and weights. A LoRA adapter in it is applied, and an
@@ -83,40 +86,46 @@ def from_pretrained(
     with contextlib.nullcontext() if revision else steady(folder):
         # Whatever is wrong with the configuration shows before the weights are downloaded.
         original, changes = _read_config(folder, source), config or {}
-        build, chosen = choose(_overridden(original, changes), architecture, num_labels)
-        # A new head forgets what the old one's outputs meant, but not what the user says of its own.
-        chosen = chosen.with_(**{name: changes[name] for name in _LABELS if name in changes})
-        model = _built(build, chosen)
-        _check_read(changes, original, chosen, model)
+        model: Any = imported_model(original, changes, architecture, num_labels)
+        if model is None:
+            build, chosen = choose(_overridden(original, changes), architecture, num_labels)
+            # A new head forgets what the old one's outputs meant, but not what the user says of its own.
+            chosen = chosen.with_(**{name: changes[name] for name in _LABELS if name in changes})
+            model = _built(build, chosen)
+            _check_read(changes, original, chosen, model)
         tensors = checkpoint.read(source, revision=revision)
 
-    family = family_of(chosen)
-    if (adapted := family.adapt(chosen, tensors)) != chosen:
-        model = _built(build, adapted)
+    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
+    new_head = num_labels is not None or architecture is not None
+    if isinstance(model, imported.Pretrained):
+        unnamed = "model_type" in original and not original.get("architectures")
+        model, tensors, fresh = imported.fitted(model, tensors, ignored, new_head, unnamed)
+        family, rename = family_of(model.config), None
+    else:
+        family = family_of(chosen)
+        if (adapted := family.adapt(chosen, tensors)) != chosen:
+            model = _built(build, adapted)
+        rename, fresh = _fitted(model, family, tensors, new_head, source)
     if isinstance(sharding, Plan) and "model" in sharding.mesh.axis_names:
         model = _tensor_parallel(model, family, sharding)
     if isinstance(sharding, Plan):
         _check_axes(model, sharding)
 
-    shapes = {key: slot.leaf.shape for key, slot, _ in entries(model)}
-    rename = renamer(family, shapes)
-    found = {rename(key): tuple(tensor.shape) for key, tensor in tensors.items()}
-    unfit = [key for key, shape in shapes.items() if found.get(key) != shape]
-    if num_labels is not None or architecture is not None:
-        fresh = matching(unfit, family.head)
-    elif fresh := matching([key for key in unfit if key not in found], family.optional):
-        warnings.warn(f"{source} lacks {listing(fresh)}, which start untrained.", stacklevel=2)
-    skipped = fresh + ([ignore] if isinstance(ignore, str) else list(ignore))
+    skipped, like = fresh + ignored, None
+    if dtype is not None and isinstance(model, imported.Pretrained):
+        like, dtype = (imported.parameter_types(model, dtype), None), None
     params, state = checkpoint.load_state_dict(
         model,
         tensors,
+        like=like,
         sharding=sharding,
         dtype=dtype,
         rename=rename,
         ignore=skipped,
         rng=jax.random.key(0) if rng is None else rng,
     )
-    given = found.keys() - matching([key for key in found if key], skipped)
+    found = {key for key in map(rename or str, tensors) if key}
+    given = found.difference(matching(found, skipped))
     unfilled = [slot.keys(layer) for key, slot, layer in entries(model) if matching([key], skipped)]
     lacking = {key for keys in unfilled if given.isdisjoint(keys) for key in keys}
     name = getattr(architecture, "__name__", repr(architecture)) if callable(architecture) else architecture
@@ -125,6 +134,21 @@ def from_pretrained(
     if adapter is None:
         return model, params, state
     return load_adapter(adapter[0], model, params, state, sharding=sharding, revision=adapter[1])
+
+
+def _fitted(
+    model: Module, family: Family, tensors: Mapping[str, Any], new_head: bool, source: object
+) -> tuple[Callable[[str], str | None], list[str]]:
+    """The function from the checkpoint's keys to the model's, and the keys that start afresh."""
+    shapes = {key: slot.leaf.shape for key, slot, _ in entries(model)}
+    rename = renamer(family, shapes)
+    found = {rename(key): tuple(tensor.shape) for key, tensor in tensors.items()}
+    unfit = [key for key, shape in shapes.items() if found.get(key) != shape]
+    if new_head:
+        return rename, matching(unfit, family.head)
+    if fresh := matching([key for key in unfit if key not in found], family.optional):
+        warnings.warn(f"{source} lacks {listing(fresh)}, which start untrained.", stacklevel=3)
+    return rename, fresh
 
 
 def _base_of(folder: Path, source: object) -> tuple[str, str | None]:
@@ -180,6 +204,8 @@ def _built(build: Callable[[Config], Module], config: Config) -> Module:
 
 
 def _tensor_parallel(model: Module, family: Family, plan: Plan) -> Module:
+    if isinstance(model, imported.Pretrained) and (family is UNKNOWN or callable(family.parallel)):
+        return imported.tensor_parallel(model, plan.mesh)
     rules = getattr(model, "parallel_rules", None)
     if rules is None:
         if callable(family.parallel):

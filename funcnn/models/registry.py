@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from funcnn.core import Module
-from funcnn.models import bert, gpt2, llama, resnet, t5
+from funcnn.models import bert, gpt2, imported, llama, resnet, t5
 from funcnn.models.config import Config
 from funcnn.models.family import Family
 
@@ -35,11 +35,7 @@ class _Identity:
 def family_of(config: Config) -> Family:
     """The family of a configuration, or `UNKNOWN`."""
     c = config.read(_Identity)
-    if (
-        c.model_type is None
-        and c.architecture
-        and ("resnet" in c.architecture or "resnext" in c.architecture)
-    ):
+    if c.model_type is None and resnet.timm_name(c.architecture):
         return resnet.TIMM
     return _FAMILIES.get(c.model_type or "", UNKNOWN)
 
@@ -56,42 +52,77 @@ def standardized(config: Config) -> Config:
     return config.with_(**{name: token for name, token in tokens.items() if name not in config})
 
 
+def _check_labels(config: Config, num_labels: int) -> None:
+    fewest = 1 if config.get("model_type") else 0
+    if isinstance(num_labels, bool) or not isinstance(num_labels, int) or num_labels < fewest:
+        raise ValueError(f"expected num_labels of {fewest} or more, got {num_labels!r}.")
+
+
+def _check_plain(config: Config) -> None:
+    """Raises unless the weights are what the library's own class would compute with."""
+    config.require(quantization_config=None, pruned_heads=None)
+    c = config.read(_Identity)
+    if any(name.startswith("AutoModel") for name in c.auto_map or ()):
+        raise NotImplementedError(
+            "config.json's auto_map points to model code of its own, which may change the maths and is never run. "
+            f'If it is a plain {c.model_type}, pass config={{"auto_map": None}}; if not, pass your own class as '
+            "`architecture=`."
+        )
+
+
+def imported_model(
+    config: Config, changes: Mapping[str, Any], architecture: Architecture | None, num_labels: int | None
+) -> imported.Pretrained | None:
+    """transformers' or timm's model, if no family of ours has the model and head that are asked for."""
+    changed = config.with_(**changes)
+    family, c = family_of(changed), changed.read(_Identity)
+    if callable(architecture) or family is resnet.TIMM or not (c.model_type or c.architecture):
+        return None
+    if family is not UNKNOWN:
+        name = architecture or str((c.architectures or list(family.architectures))[0])
+        becomes_classifier = num_labels is not None and not (architecture or name.endswith("Classification"))
+        if name in family.architectures or becomes_classifier:
+            return None
+    if num_labels is not None:
+        _check_labels(changed, num_labels)
+    _check_plain(changed)
+    if c.model_type and not imported.in_transformers(c.model_type):
+        raise ValueError(
+            f"unknown model family {c.model_type!r}. The known families are {', '.join(_FAMILIES)} and those of "
+            "the installed transformers. For another, pass your own class as `architecture=`."
+        )
+    identity = {
+        name: changes[name] for name in changes.keys() & {"model_type", "auto_map", "quantization_config"}
+    }
+    rest = {name: value for name, value in changes.items() if name not in identity}
+    dropped = [name for name, value in identity.items() if not value]
+    return imported.configured(config.with_(**identity).without(*dropped), rest, architecture, num_labels)
+
+
 def choose(
     config: Config, architecture: Architecture | None, num_labels: int | None
 ) -> tuple[Callable[[Config], Module], Config]:
     """The class to build, and the configuration that describes it."""
     family, c = family_of(config), config.read(_Identity)
     if num_labels is not None:
-        fewest = 0 if family is resnet.TIMM else 1
-        if isinstance(num_labels, bool) or not isinstance(num_labels, int) or num_labels < fewest:
-            raise ValueError(f"expected num_labels of {fewest} or more, got {num_labels!r}.")
+        _check_labels(config, num_labels)
         config = family.relabel(config, num_labels)
     if callable(architecture):
         return architecture, config
     if family is UNKNOWN:
-        found = c.model_type or c.architecture
-        unnamed = 'config.json sets no model_type, so pass one, such as config={"model_type": "bert"}'
-        problem = f"unknown model family {found!r}" if found else unnamed
         raise ValueError(
-            f"{problem}. The known families are {', '.join(_FAMILIES)} and timm's ResNets. "
-            "For another, pass your own class as `architecture=`."
+            'config.json sets no model_type, so pass one, such as config={"model_type": "bert"}, or your own '
+            "class as `architecture=`."
         )
-    config.require(quantization_config=None, pruned_heads=None, per_layer_config=None)
-    if any(name.startswith("AutoModel") for name in c.auto_map or ()):
-        raise NotImplementedError(
-            "config.json's auto_map points to model code of its own, which may change the maths. If it is a plain "
-            f'{c.model_type}, pass config={{"auto_map": None}}; if not, pass your own class as `architecture=`.'
-        )
+    config.require(per_layer_config=None)
+    _check_plain(config)
 
     name = architecture or str((c.architectures or list(family.architectures))[0])
     classifies = name in family.architectures and name.endswith("Classification")
     if num_labels is not None and architecture is None and not classifies:
         name = family.classifier
     if name not in family.architectures:
-        raise ValueError(
-            f"unknown architecture {name!r}. Pass one of {', '.join(family.architectures)}, or your own class, "
-            "as `architecture=`."
-        )
+        raise ValueError(f"a timm model has no heads to choose from, got architecture={name!r}.")
     if num_labels is not None and name != family.classifier and not name.endswith("Classification"):
         raise ValueError(f"num_labels= needs a classifier such as {family.classifier}, got {name}.")
     return family.architectures[name], config if family is resnet.TIMM else config.with_(architectures=[name])
@@ -104,6 +135,8 @@ def from_config(config: Mapping[str, Any], *, architecture: Architecture | None 
         config: At least `model_type`, or timm's `architecture`. Other options have their usual defaults.
         architecture: The name of a head, in place of the configuration's `architectures`.
     """
-    config = standardized(config if isinstance(config, Config) else Config(config))
-    build, config = choose(config, architecture, None)
+    config = config if isinstance(config, Config) else Config(config)
+    if (model := imported_model(config, {}, architecture, None)) is not None:
+        return model
+    build, config = choose(standardized(config), architecture, None)
     return build(config)

@@ -78,13 +78,16 @@ def _transformers_options(config: Config) -> Options:
     )
 
 
+def timm_name(architecture: object) -> re.Match[str] | None:
+    """The parts of the name of a timm architecture, if it is one of this file's."""
+    name = _NAME.fullmatch(str(architecture))
+    return name if name and int(name["depth"]) in _DEPTHS else None
+
+
 def _timm_options(config: Config) -> Options:
-    name = _NAME.fullmatch(str(config.get("architecture")))
-    if name is None or int(name["depth"]) not in _DEPTHS:
-        raise NotImplementedError(
-            f"the timm architecture {config.get('architecture')!r} is not implemented. These are: resnetN, its c, "
-            f"d, s and t variants, wide_resnetN_2 and resnextN_GxWd, for N in {', '.join(map(str, _DEPTHS))}."
-        )
+    name = timm_name(config.get("architecture"))
+    if name is None:
+        raise ValueError(f"expected the name of a plain ResNet, got {config.get('architecture')!r}.")
     layers, bottleneck = _DEPTHS[int(name["depth"])]
     values = {"layers": layers, "bottleneck": bottleneck, **_VARIANTS[name["variant"]]}
     if name["wide"]:

@@ -192,7 +192,7 @@ def test_a_users_class_loads_shards_and_saves(tmp_path):
         ("gpt2", {"n_embd": "16"}, ValueError, 'n_embd in config.json to be a whole number, got "16"'),
         ("gpt2", {"n_layer": 0}, ValueError, "n_layer in config.json to be 1 or more"),
         ("gpt2", {"n_head": 5}, ValueError, "divides the width 16"),
-        ("gpt2", {"architectures": ["GPT2DoubleHeadsModel"]}, ValueError, "Pass one of GPT2LMHeadModel"),
+        ("gpt2", {"architectures": ["GPT2ForDancing"]}, ValueError, "Pass one of .*GPT2LMHeadModel"),
         ("llama", {"quantization_config": {"bits": 4}}, NotImplementedError, "quantization_config"),
         ("llama", {"auto_map": {"AutoModel": "own.Model"}}, NotImplementedError, "code of its own"),
         ("llama", {"rope_scaling": {"type": "novel"}}, NotImplementedError, "'novel' is not implemented"),

@@ -107,8 +107,6 @@ def test_named_networks_have_their_published_sizes(name, millions):
 @pytest.mark.parametrize(
     "config",
     [
-        {"architecture": "seresnet50"},
-        {"architecture": "resnet50_gn"},
         {"architecture": "resnet18", "global_pool": "max"},
         {"architecture": "resnet18", "model_args": {"output_stride": 16}},
         {"architecture": "resnet18", "model_args": {"act_layer": "silu"}},
