@@ -36,10 +36,10 @@ def accumulated(
     probes = probes_of(passes.learned)
     first = jax.tree.map(lambda leaf: leaf[0], microbatches)
     whole = jax.tree.map(lambda leaf, row: leaf if jnp.ndim(leaf) else row, batch, first)
-    reductions = Reductions(passes.forward, (probes, state, rng), first, whole, shares, weight is not None)
+    reductions = Reductions(passes.forward, (probes, state), rng, first, whole, shares, weight is not None)
 
     def look(carry: None, index: Array, *inputs: Any) -> Any:
-        parts, rest = reductions.parts(probes, *inputs)
+        parts, rest = reductions.parts(probes, *inputs, effects=False)
         return carry, parts, rest
 
     # What each part counts for in the loss can depend on the other microbatches. Mostly it depends on their labels

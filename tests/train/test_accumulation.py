@@ -39,6 +39,15 @@ LOSSES = {
     ),
     "not linear": lambda m, b: jnp.sqrt(entropy(m, b)) + (m(b["x"]).mean(0) ** 2).sum() + rows(m, b).max(),
     "jitted": lambda m, b: jax.jit(F.cross_entropy)(m(b["x"]), b["y"]),
+    "terms that are divided first": lambda m, b: (rows(m, b) / len(b["x"])).sum(),
+    "weights that add up to one": lambda m, b: (
+        rows(m, b) @ (b["mask"] / b["mask"].sum()) + (jax.nn.softmax(b["x"][:, 0]) * rows(m, b)).sum()
+    ),
+    "standardised targets": lambda m, b: F.mse_loss(m(b["x"]), (b["x"] - b["x"].mean(0)) / b["x"].std(0)),
+    "means by class": lambda m, b: (
+        jax.ops.segment_sum(rows(m, b), b["y"], 4) / (1 + jax.ops.segment_sum(b["mask"], b["y"], 4))
+    ).sum(),
+    "a long sum": lambda m, b: sum([m(b["x"]).mean() / 400] * 400),
     "beside a hidden mean": lambda m, b: (entropy(m, b) + jax.checkpoint(jnp.mean)(m(b["x"]) ** 2)) / 2,
 }
 
@@ -56,6 +65,51 @@ def test_the_update_is_the_whole_batchs(name):
     assert_same(stepped(LOSSES[name], accumulate=4), stepped(LOSSES[name]), 1e-5)
 
 
+@pytest.mark.parametrize("name", ["ignored labels", "chunked", "weights that add up to one"])
+def test_a_microbatch_can_be_one_row(name):
+    assert_same(stepped(LOSSES[name], accumulate=8), stepped(LOSSES[name]), 1e-5)
+
+
+def mixed_up(model, x, key):
+    share = jax.random.uniform(key)
+    logits = model(share * x + (1 - share) * x[::-1])
+    return share * F.mse_loss(logits, x) + (1 - share) * F.mse_loss(logits, x[::-1])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        mixed_up,
+        lambda model, x, key: F.cross_entropy(model(x) @ x.T, jnp.arange(len(x))),
+        lambda model, x, key: (model(x) @ x.T).mean(1).mean(),
+        lambda model, x, key: (jax.nn.softmax(model(x)[:, 0]) * x[:, 1]).sum(),
+    ],
+    ids=["one draw", "contrastive", "pairs", "learned weights"],
+)
+def test_a_loss_whose_rows_meet_is_the_mean_of_the_microbatches_losses(loss):
+    def drawing(model, x):
+        key = model.next_rng()
+        return loss(model, x, key), {"keys": jnp.tile(jax.random.key_data(key), (len(x), 1))}
+
+    def by_hand(params, keys):
+        one = lambda x, key: MODEL.apply(params, x, jax.random.wrap_key_data(key), method=loss)  # noqa: E731
+        return jax.vmap(one)(X.reshape(2, 4, 4), keys).mean()
+
+    opt, params = fn.optim.sgd(1.0), MODEL.init(KEY)
+    run, metrics = fn.train_step(MODEL, drawing, opt, accumulate=2)(
+        fn.TrainState.create(params, opt, rng=KEY), X
+    )
+    value, grads = jax.jit(jax.value_and_grad(by_hand))(params, metrics["keys"][::4])
+    assert_same((metrics["loss"], run.params), (value, jax.tree.map(jnp.subtract, params, grads)), 1e-5)
+
+
+def test_a_callback_runs_once_for_each_microbatch():
+    seen = []
+    stepped(lambda m, b: jax.debug.callback(seen.append, b["y"]) or entropy(m, b), accumulate=4)
+    jax.effects_barrier()
+    assert len(seen) == 4
+
+
 @pytest.mark.parametrize("weight", [None, lambda micro: micro["mask"].sum()])
 def test_metrics_are_the_whole_batchs(weight):
     def loss(model, batch):
@@ -69,6 +123,8 @@ def test_metrics_are_the_whole_batchs(weight):
             "predictions": logits.argmax(-1),
             "by class and row": logits.T,
             "histogram": jnp.bincount(logits.argmax(-1), length=4),
+            "confusion": jnp.zeros((4, 4)).at[logits.argmax(-1), batch["y"] % 4].add(1),
+            "by column": jnp.nansum(logits, 0),
             "largest": logits.max(),
             "any": right.any(),
             "perplexity": jnp.exp(value),

@@ -1,0 +1,70 @@
+"""The terms that a loss adds up over rows, as they are within the whole batch.
+
+In `(losses * mask / mask.sum()).sum()` each term holds a statistic of the batch. With a microbatch's own, the sums of
+all microbatches would be several times the loss. So the terms are computed again with the whole batch's.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from funcnn.train.traces import Trace, Twins, has_rows, is_floating, shape_of
+
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+class Terms:
+    """Adds to the microbatch's trace the equations that read the whole batch's statistics.
+
+    Attributes:
+        statistics: Further inputs of the microbatch's trace, with the value of the whole batch's that each is.
+    """
+
+    def __init__(self, micro: Trace, whole: Trace, twins: Twins, count: int) -> None:
+        self._micro, self._whole, self._count = micro, whole, count
+        self.statistics: dict[Var, Var] = {}
+        self._restated: dict[Var, Any] = {}
+        for small, big in twins.eqns:
+            if not self._is_statistic(small.outvars[0], big.outvars[0]):
+                self._restated |= zip(big.outvars, self.results(small, big), strict=True)
+
+    def results(self, small: JaxprEqn, big: JaxprEqn) -> list[Any]:
+        """What the microbatch's equation gives within the whole batch. None where that needs the other rows."""
+        pairs = list(zip(small.invars, big.invars, strict=True))
+        if small.primitive.name not in _ARITHMETIC and any(map(self._is_weight, big.invars)):
+            return list(small.outvars)  # A layer, and all that comes before it, sees only its microbatch.
+        operands = [self.value(*pair) for pair in pairs]
+        if any(operand is None for operand in operands) or (
+            small.primitive.name == "div" and self._is_statistic(*pairs[1]) and self._needs_model(pairs[1][1])
+        ):
+            return [None] * len(small.outvars)
+        if all(new is old for new, old in zip(operands, small.invars, strict=True)):
+            return list(small.outvars)
+        return list(self._micro.add(small, operands))
+
+    def value(self, micro: Any, whole: Any) -> Any:
+        """One value of `results`."""
+        if has_rows(micro, whole) and math.prod(shape_of(whole)) != math.prod(shape_of(micro)) * self._count:
+            return None  # such as a value for each pair of rows
+        # An integer may be an index into the microbatch.
+        may_change = micro.aval == whole.aval and is_floating(whole)
+        if isinstance(whole, Literal):
+            differs = isinstance(micro, Literal) and not np.array_equal(micro.val, whole.val)
+            return whole if may_change and differs else micro
+        is_known = whole in self._restated or self._needs_model(whole)
+        if may_change and self._is_statistic(micro, whole) and not is_known:
+            self._restated[whole] = Var(whole.aval)
+            self.statistics[self._restated[whole]] = whole
+        return self._restated.get(whole, micro)
+
+    def _is_statistic(self, micro: Any, whole: Any) -> bool:
+        return not has_rows(micro, whole) and isinstance(whole, Var) and whole in self._whole.varying
+
+    def _is_weight(self, whole: Any) -> bool:
+        is_array = bool(shape_of(whole)) and isinstance(whole, Var)
+        return is_array and self._needs_model(whole) and whole not in self._whole.varying
+
+    def _needs_model(self, whole: Var) -> bool:
+        return whole in self._whole.from_model

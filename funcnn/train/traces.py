@@ -1,0 +1,132 @@
+"""The loss function as a flat list of equations, for a microbatch and for the whole batch."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
+
+
+class Trace:
+    """`function(*args, rng, batch)`, with the values that depend on each kind of argument.
+
+    Attributes:
+        from_batch: The values that come from the rows of the batch.
+        varying: Those, and the random ones: all that differs from one microbatch to the next.
+        from_model: The values that need more than the batch: a parameter, a buffer or a key.
+    """
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], rng: Any, batch: Any) -> None:
+        closed, self.results = jax.make_jaxpr(function, return_shape=True)(*args, rng, batch)
+        self.jaxpr = closed.jaxpr
+        self.consts = dict(zip(self.jaxpr.constvars, closed.consts, strict=True))
+        self.eqns: list[JaxprEqn] = []
+        self.outputs = self._inline(self.jaxpr, {var: var for var in [*self.consts, *self.jaxpr.invars]})
+        self.makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+
+        *own, key, rows = jax.tree.structure((*args, rng, batch)).unflatten(self.jaxpr.invars)
+        self.batch, keys = jax.tree.leaves(rows), jax.tree.leaves(key)
+        frozen = [var for var, value in self.consts.items() if isinstance(value, jax.core.Tracer)]
+        self.from_batch = self._downstream(filter(shape_of, self.batch))
+        self.varying = self.from_batch | self._downstream(keys)
+        self.from_model = self._downstream([*jax.tree.leaves(own), *frozen, *keys])
+
+    def _inline(self, jaxpr: Jaxpr, names: dict[Var, Any]) -> list[Any]:
+        """Adds the equations of `jaxpr`, and of each jitted function in it that may hide a reduction."""
+
+        def read(atoms: Iterable[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
+
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "jit" and _loses_a_dimension(eqn):
+                inner = eqn.params["jaxpr"]
+                consts = [Var(var.aval) for var in inner.jaxpr.constvars]
+                self.consts |= zip(consts, inner.consts, strict=True)
+                given = zip(
+                    [*inner.jaxpr.constvars, *inner.jaxpr.invars], consts + read(eqn.invars), strict=True
+                )
+                results = self._inline(inner.jaxpr, dict(given))
+            else:
+                results = self.add(eqn, read(eqn.invars))
+            names |= zip(eqn.outvars, results, strict=True)
+        return read(jaxpr.outvars)
+
+    def add(self, eqn: JaxprEqn, operands: list[Any]) -> list[Var]:
+        """Adds a copy of `eqn` that reads `operands`, and returns its results."""
+        results = [var if isinstance(var, DropVar) else Var(var.aval) for var in eqn.outvars]
+        self.eqns.append(eqn.replace(invars=operands, outvars=results))
+        return results
+
+    def _downstream(self, sources: Iterable[Var]) -> set[Var]:
+        reached = set(sources)
+        for eqn in self.eqns:
+            if any(isinstance(atom, Var) and atom in reached for atom in eqn.invars):
+                reached.update(eqn.outvars)
+        return reached
+
+    def behind(
+        self, outputs: Sequence[Any], inputs: Container[Var], effects: bool = False
+    ) -> tuple[list[JaxprEqn], set[Var]]:
+        """The equations from `inputs` to `outputs`, with any such as a print if `effects`, and what they read."""
+        needed, eqns = {atom for atom in outputs if isinstance(atom, Var)}, []
+        for eqn in reversed(self.eqns):
+            if (effects and eqn.effects) or any(var in needed and var not in inputs for var in eqn.outvars):
+                eqns.append(eqn)
+                needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
+        return eqns[::-1], needed
+
+    def run(self, outputs: Sequence[Any], inputs: dict[Var, Any], effects: bool = False) -> list[Array]:
+        """Evaluates part of the trace."""
+        eqns, _ = self.behind(outputs, inputs, effects)
+        part = self.jaxpr.replace(
+            constvars=list(self.consts), invars=list(inputs), eqns=eqns, outvars=list(outputs)
+        )
+        return jax.core.eval_jaxpr(part, list(self.consts.values()), *inputs.values())
+
+
+class Twins:
+    """Which value of the microbatch's trace stands for each of the whole batch's, as far as the two agree.
+
+    Attributes:
+        micro: The microbatch's value, for each of the whole batch's.
+        eqns: The pairs of equations that do the same, the microbatch's first, in order.
+    """
+
+    def __init__(self, micro: Trace, whole: Trace, outputs: Iterable[tuple[Any, Any]]) -> None:
+        self.micro: dict[Var, Any] = {big: small for small, big in outputs if isinstance(big, Var)}
+        self.eqns: list[tuple[JaxprEqn, JaxprEqn]] = []
+        for big in reversed(whole.eqns):
+            known = (self.micro[var] for var in big.outvars if var in self.micro)
+            small = next((micro.makers.get(atom) for atom in known if isinstance(atom, Var)), None)
+            if small is not None and _outline(small) == _outline(big):
+                self.eqns.append((small, big))
+                for atom, var in zip(small.invars, big.invars, strict=True):
+                    if isinstance(var, Var):
+                        self.micro.setdefault(var, atom)
+        self.eqns.reverse()
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """The shape of a variable or a literal."""
+    return getattr(atom.aval, "shape", ())
+
+
+def is_floating(atom: Any) -> bool:
+    """Whether a variable or a literal is floating point."""
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)
+
+
+def has_rows(micro: Any, whole: Any) -> bool:
+    """Whether a value's shape depends on the size of the batch."""
+    return shape_of(micro) != shape_of(whole)
+
+
+def _loses_a_dimension(eqn: JaxprEqn) -> bool:
+    most = max((len(shape_of(atom)) for atom in eqn.invars), default=0)
+    return any(len(shape_of(var)) < max(most, 1) for var in eqn.outvars)
+
+
+def _outline(eqn: JaxprEqn) -> Any:
+    return eqn.primitive, len(eqn.invars), len(eqn.outvars)
