@@ -34,8 +34,10 @@ def check_values(values: Any, wrong: Any, error: type[IndexError | ValueError], 
     elif _explaining.value and wrong.size:
         from jax.experimental import checkify  # It takes long to import, and few programs get here.
 
-        layer = str(source_info_util.current_name_stack()).rpartition("/")[2]
-        text = f"{error.__name__}<{layer}{': ' if layer else ''}{message}>"
+        # The innermost scope is the layer's path, perhaps inside the name of a transform: `vmap(encoder.embed)`.
+        layer = re.search(r"([^/()]+)\)*$", str(source_info_util.current_name_stack()))
+        where = re.sub("[{}]", r"\g<0>\g<0>", f"{layer[1]}: ") if layer else ""
+        text = f"{error.__name__}<{where}{message}>"
         checkify.check(~wrong.any(), text, jnp.ravel(values)[wrong.argmax()])
     else:
         for trace, failures in list(_watchers.values()):
@@ -65,7 +67,11 @@ def first_failure(function: Callable[..., Any]) -> Callable[..., Exception | Non
             return checkify.checkify(function)(*args)[0]
 
     def explain(*args: Any) -> Exception | None:
-        found = re.search(rf"({'|'.join(_ERRORS)})<(.*?)>", outcome(*args).get() or "")
+        try:
+            failure = outcome(*args).get()
+        except ValueError:
+            return None  # checkify cannot follow every program, such as a while loop under vmap.
+        found = re.search(rf"({'|'.join(_ERRORS)})<(.*)>", failure or "")
         return _ERRORS[found[1]](found[2]) if found else None
 
     return explain

@@ -20,7 +20,7 @@ from funcnn.core.adoption import adopt
 from funcnn.core.leaves import Buffer, Leaf
 from funcnn.core.node import Node, altered, children, own_leaves
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
-from funcnn.core.placement import check_auto_axes, keep_batch_split, placing_gradient
+from funcnn.core.placement import check_auto_axes, copied, keep_batch_split, placing_gradient
 from funcnn.core.precision import autocast_dtype, model_precision
 from funcnn.core.scope import Frame, Keys, Scope, gather
 from funcnn.core.slots import Placer, slots
@@ -257,7 +257,7 @@ def run(
     bound = bind(unbound, Scope(frame, Keys(rng), bool(train)))
     with model_precision(values, model._fn_mode.autocast):
         entry = functools.partial(method, bound) if callable(method) else bound._fn_entry(method)
-        output = entry(*args, **(kwargs or {}))
+        output = entry(*map(copied, args), **{name: copied(value) for name, value in (kwargs or {}).items()})
     return output, frame.effects.written
 
 

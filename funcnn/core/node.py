@@ -17,6 +17,10 @@ T = TypeVar("T")
 N = TypeVar("N", bound="Node")
 
 
+# The arguments that a module remembers, by position or name, so that `with_` can run its `__init__` again.
+_PLAIN = (int, float, type(None))
+
+
 class Mode(NamedTuple):
     """What `eval_mode`, `autocast` and `capture` have asked of one module."""
 
@@ -52,6 +56,8 @@ class _Freezing(ABCMeta):
             vars(node)["_fn_building"] = True
             node.__init__(*args, **kwargs)
             del vars(node)["_fn_building"]
+            given = [*enumerate(args), *kwargs.items()]
+            vars(node)["_fn_given"] = {key: value for key, value in given if isinstance(value, _PLAIN)}
             vars(node).update({name: node._fn_adopt(name, value) for name, value in attributes(node).items()})
             return node
 
@@ -153,11 +159,13 @@ def _consequences(node: Node, changes: dict[str, Any]) -> dict[str, Any]:
     asked = [
         n for n in changes if n in taken and not any(isinstance(v[n], Node | Leaf) for v in (now, changes))
     ]
-    arguments = {name: now[name] for name in taken if name in now and not isinstance(now[name], Leaf)}
+    given = vars(node).get("_fn_given", {})
+    arguments = {name: given[key] for i, name in enumerate(taken) for key in (i, name) if key in given}
+    arguments |= {name: now[name] for name in taken if name in now and not isinstance(now[name], Leaf)}
     try:
         before = attributes(kind(**arguments)) if asked else {}
     except (TypeError, ValueError):
-        return {}  # It does not keep its arguments as attributes.
+        return {}  # An argument, such as a list, was not kept.
     asked = [name for name in asked if fingerprint(before.get(name)) == fingerprint(now[name])]
     if not asked:
         return {}

@@ -36,9 +36,14 @@ def _on_devices(platform: str, ids: np.ndarray, names: Any, types: Any, spec: An
     return NamedSharding(Mesh(grid, names, axis_types=types), spec)
 
 
+def copied(value: Any) -> Any:
+    """`value`, or a copy if it is a NumPy array. JAX reads one after the call that took it has returned."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def snapshot(tree: Any) -> Any:
-    """`tree` with a copy of each NumPy array. JAX reads one after the call that took it has returned."""
-    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+    """`tree` with a copy of each NumPy array."""
+    return jax.tree.map(copied, tree)
 
 
 def put(array: Any, sharding: Any) -> Any:

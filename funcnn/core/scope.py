@@ -158,8 +158,9 @@ def checked_leaves(model: Node, tree: Any, label: str) -> dict[str, Any]:
 
 
 def gather(model: Node, tree: Any, label: str) -> dict[str, Any]:
-    """`checked_leaves`, with NumPy arrays converted to JAX's."""
+    """`checked_leaves`, with NumPy arrays copied into JAX's."""
     values = checked_leaves(model, tree, label)
     return {
-        name: jnp.asarray(v) if isinstance(v, np.ndarray | np.generic) else v for name, v in values.items()
+        name: jnp.asarray(v.copy()) if isinstance(v, np.ndarray | np.generic) else v
+        for name, v in values.items()
     }

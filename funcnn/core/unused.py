@@ -67,7 +67,20 @@ def _transpose(
     for name, cotangent in zip(names, cotangents, strict=True):
         if on_use is not None and not isinstance(cotangent, ad.Zero):
             on_use(name)
-    return [-ad.instantiate_zeros(c) if isinstance(c, ad.Zero) else c for c in cotangents]
+    return [-ad.instantiate_zeros(c) if isinstance(c, ad.Zero) else _given(c) for c in cotangents]
+
+
+def _given(grad: Array) -> Array:
+    """A real gradient. That of a single number can be one product, and so a negative zero."""
+    return _positive_zero(grad) if jnp.size(grad) == 1 else grad
+
+
+@jax.custom_jvp
+def _positive_zero(grad: Array) -> Array:
+    return jnp.where(grad == 0, 0, grad)
+
+
+_positive_zero.defjvps(lambda tangent, *_: tangent)
 
 
 # The identity on all tangents at once, so that its transpose runs for the unused ones too.
@@ -77,5 +90,8 @@ _join.def_impl(lambda *tangents, **_: list(tangents))
 _join.def_abstract_eval(lambda *tangents, **_: list(tangents))
 ad.primitive_jvps[_join] = lambda primals, tangents, **_: (list(primals), list(tangents))
 ad.primitive_transposes[_join] = _transpose
-batching.primitive_batchers[_join] = lambda tangents, dims, **_: (list(tangents), list(dims))
+batching.primitive_batchers[_join] = lambda tangents, dims, **names: (
+    _join.bind(*tangents, **names),
+    list(dims),
+)
 mlir.register_lowering(_join, lambda context, *tangents, **_: list(tangents))

@@ -1,7 +1,7 @@
 """Turns an update rule for one leaf into an optax transformation of a tree, with parameter groups."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
@@ -185,10 +185,10 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
         state: OptimizerState,
         params: Any = None,
         *,
-        unused: Collection[str] | None = None,
+        unused: Mapping[str, Any] | None = None,
         **_: Any,
     ) -> tuple[Any, OptimizerState]:
-        """`unused` names the leaves that have no gradient. Without it, finding them takes a pass over each."""
+        """`unused` says by name which leaves have no gradient. Without it, finding them takes a pass over each."""
         names, leaves, structure = flatten_named(grads)
         weights = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
         columns = {buffer: structure.flatten_up_to(tree) for buffer, tree in state.moments.items()}
@@ -204,7 +204,7 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
             grad = _decoded(grad)
             before = {key: columns[key][index] if key in columns else None for key in rule.buffers()}
             result = _update_leaf(name, rule, partial(steps[rule], index), grad, before, _decoded(param))
-            idle[index] = is_no_gradient(grad) if unused is None else name in unused
+            idle[index] = is_no_gradient(grad) if unused is None else unused.get(name, False)
             if idle[index] is not False:
                 result = jax.tree.map(partial(jnp.where, idle[index]), (jnp.zeros_like(grad), before), result)
             updates[index], after = result

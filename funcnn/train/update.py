@@ -1,12 +1,14 @@
 """Applying an optimizer to the parameters that train."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.tree_util import GetAttrKey
 
 from funcnn import fp8
 from funcnn.core import Module
@@ -17,6 +19,9 @@ from funcnn.train.objective import widen
 from funcnn.train.placement import owner
 from funcnn.train.state import TrainState
 from funcnn.train.view import View
+
+# Where `optax.MultiSteps` and `optax.apply_every` keep the gradients of earlier steps, which must still be applied.
+_ACCUMULATORS = {GetAttrKey("acc_grads"), GetAttrKey("grad_acc")}
 
 
 def global_norm(grads: Tree, join_below: int = 0) -> Array:
@@ -50,23 +55,30 @@ def update(
     """
     view, known = _known_to(model, opt, run, learned)
     weights, slopes = flatten(jax.tree.map(widen, known)), flatten(grads)
-    idle = [name for name in weights if name not in used]
-    for name in idle:
+    names = {key: name for name in weights for key in view.names(name)}
+    idle: dict[str, Any] = {name: True for name in weights if name not in used}
+    for path, waiting in jax.tree.leaves_with_path(run.opt_state):
+        name = names.get(owner(path, names) or "", "")
+        if name in idle and slopes[name] is not None and _ACCUMULATORS.intersection(path):
+            idle[name] &= ~waiting.any()
+    for name, rests in idle.items():
         # With zeros for both, a leaf adds nothing to a norm that the optimizer takes over all of them.
         slopes[name] = jax.tree.map(no_gradient, weights[name])
-        weights[name] = jax.tree.map(jnp.zeros_like, weights[name])
-    seen, unused = view.seen(nest(weights)), frozenset(key for name in idle for key in view.names(name))
+        weights[name] = jax.tree.map(partial(jnp.where, rests, 0), weights[name])
+    seen, unused = view.seen(nest(weights)), {key: idle[name] for key, name in names.items() if name in idle}
     updates, opt_state = optax.with_extra_args_support(opt).update(
         view.seen(nest(slopes)), run.opt_state, seen, value=loss, unused=unused
     )
-    names = flatten(seen).keys()
 
     def kept(path: Any, new: Any, old: Array) -> Array:
         # Float32 gradients would widen the half-precision moments of optax's own optimizers.
-        return old if owner(path, names) in unused else jnp.asarray(new, old.dtype)
+        new, name = jnp.asarray(new, old.dtype), owner(path, names)
+        return jnp.where(unused[name], old, new) if name in unused else new
 
-    updates = nest(flatten(view.stored(updates)) | dict.fromkeys(idle))
-    moved = fp8.apply_updates(learned, updates, run.step)
+    changes = flatten(view.stored(updates))
+    for name, rests in idle.items():
+        changes[name] = None if rests is True else jnp.where(rests, 0, changes[name])
+    moved = fp8.apply_updates(learned, nest(changes), run.step)
     return overlay(run.params, moved), jax.tree.map_with_path(kept, opt_state, run.opt_state)
 
 

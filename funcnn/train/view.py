@@ -44,7 +44,18 @@ class View:
             for slot in slots(model).values()
             if values.get(slot.name) is not None and slot.shape != slot.leaf.shape
         )
-        return cls(formed if formed and _reads_shapes(opt, values, formed) else ())
+        if not formed or not _reads_shapes(opt, values, formed):
+            return cls()
+        view = cls(formed)
+        try:
+            jax.eval_shape(lambda learned: opt.init(view.seen(learned)), learned)
+        except ValueError as error:
+            raise ValueError(
+                "this optimizer's step depends on the shape or the norm of each weight, so it gets each layer's "
+                f"weight under its state-dict key, such as {view.names(formed[0].name)[0]!r}. Its masks, labels or "
+                "groups do not fit those keys: give masks and labels as functions of the parameters."
+            ) from error
+        return view
 
     def seen(self, tree: Tree) -> Tree:
         """A tree like `params`, as the optimizer gets it. Abstract leaves keep what they can of their placement."""
@@ -93,7 +104,7 @@ def _reads_shapes(opt: optax.GradientTransformation, values: Tree, formed: tuple
         def update(params: Tree, grads: Tree) -> Any:
             extended = optax.with_extra_args_support(opt)
             updates, _ = extended.update(
-                nest(grads), opt.init(nest(params)), nest(params), value=0.0, unused=()
+                nest(grads), opt.init(nest(params)), nest(params), value=0.0, unused={}
             )
             return jax.tree.map(lambda update, param: update.reshape(param.shape), flatten(updates), params)
 

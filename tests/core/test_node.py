@@ -201,6 +201,7 @@ def test_pytorchs_inplace_and_device_are_refused_unless_a_class_takes_them():
         (fn.Conv2d(4, 4, 3), {"groups": 2}),
         (fn.BatchNorm1d(4), {"affine": False}),
         (fn.LSTM(4, 4), {"num_layers": 2}),
+        (fn.lora(fn.Sequential(fn.Linear(4, 4)), "0", rank=2)[0], {"rank": 4}),
     ],
 )
 def test_a_setting_that_would_need_other_parameters_cannot_change(layer, changes):

@@ -34,6 +34,10 @@ def start(opt=OPT, **options):
     return fn.TrainState.create(Net().init(KEY, **options), opt, state=Net().init_state(), rng=KEY)
 
 
+def doubled_past_nine(n):
+    return jax.lax.while_loop(lambda n: n < 9, lambda n: 2 * n, n)
+
+
 def arrays(run):
     return jax.tree.map(np.array, (run.params, run.state, run.opt_state))
 
@@ -83,8 +87,9 @@ def test_a_bad_label_raises_within_four_steps_on_a_mesh_although_no_result_is_re
         lambda model, x: model(x / x[0, 0]).sum(),
         lambda model, x: jnp.sqrt(model(x).std() * x[0, 0]),
         lambda model, x: model(x).sum() + 1 / x[0, 0],
+        lambda model, x: model(x).sum() / x[0, 0] + jax.vmap(doubled_past_nine)(jnp.arange(1, 3)).sum(),
     ],
-    ids=["buffers", "gradient", "loss"],
+    ids=["buffers", "gradient", "loss", "a loop that checkify refuses"],
 )
 def test_a_step_that_is_not_finite_changes_nothing_and_warns(loss):
     step = fn.train_step(Net(), loss, OPT)
@@ -94,6 +99,15 @@ def test_a_step_that_is_not_finite_changes_nothing_and_warns(loss):
         step(run, np.abs(X))
 
 
+def test_the_error_names_a_layer_whatever_its_name_and_under_a_transform():
+    model = fn.ModuleDict({"<{a}>": fn.Embedding(3, 4)})
+    evaluate = fn.eval_step(model, lambda model, ids: jax.vmap(model["<{a}>"])(ids).sum())
+    run = fn.TrainState.create(model.init(KEY), OPT)
+    jax.block_until_ready(evaluate(run, BAD))
+    with pytest.raises(IndexError, match=r"^<\{a\}>: expected ids"):
+        evaluate(run, GOOD)
+
+
 def test_evaluation_raises_for_a_bad_label():
     evaluate = fn.eval_step(Net(), labels)
     assert np.isnan(evaluate(start(), BAD)["loss"])
@@ -101,7 +115,7 @@ def test_evaluation_raises_for_a_bad_label():
         evaluate(start(), GOOD)
 
 
-@pytest.mark.parametrize("way", ["train", "evaluate", "shard_batch"])
+@pytest.mark.parametrize("way", ["train", "evaluate", "shard_batch", "apply"])
 def test_a_batch_is_read_as_it_was_at_the_call(way):
     model, opt = fn.Linear(256, 256), fn.optim.sgd(0.0)
     loss = lambda model, x: (model(model(x)).mean(), {"seen": x[-1, -1]})  # noqa: E731
@@ -112,6 +126,8 @@ def test_a_batch_is_read_as_it_was_at_the_call(way):
         buffer[...] = index
         if way == "train":
             run, metrics = step(run, buffer)
+        elif way == "apply":
+            metrics = {"seen": model.apply(run.params, buffer, method=lambda m, x: 0 * m(m(x)) + x)}
         else:
             metrics = evaluate(run, buffer) if way == "evaluate" else {"seen": plan.shard_batch(buffer)}
         seen.append(metrics["seen"])

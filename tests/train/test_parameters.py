@@ -76,6 +76,33 @@ def test_a_gradient_that_happens_to_be_zero_still_counts(advance):
     assert_same(run.params["b"], params["b"])
 
 
+def test_a_single_number_whose_gradient_is_a_negative_zero_is_still_used():
+    model, opt = fn.PReLU(), fn.optim.adamw(0.1, weight_decay=1.0)
+    loss = lambda model, x: (model.weight * -0.0).sum()  # noqa: E731
+    run = by_hand(model, loss, opt, fn.TrainState.create(model.init(KEY), opt))
+    np.testing.assert_allclose(run.params["weight"], 0.25 * 0.9, rtol=1e-6)
+
+
+def test_an_unused_parameter_of_an_ensemble_rests():
+    model, opt = heads(fn), fn.optim.adamw(0.1)
+    params = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model.init(KEY))
+    losses = jax.vmap(lambda params: model.apply(params, X, method=loss_of("a")))
+    update = jax.jit(lambda p: opt.update(jax.grad(lambda p: losses(p).sum())(p), opt.init(p), p)[0])
+    assert [bool(leaf["weight"].any()) for leaf in update(params).values()] == [True, False, True]
+
+
+@pytest.mark.parametrize("inner", [fn.optim.adamw(0.1), optax.adamw(0.1)])
+def test_heads_that_take_turns_under_multi_steps_all_train_and_a_spare_one_rests(inner):
+    model, opt = fn.ModuleDict({**heads(fn), "spare": fn.Linear(4, 1)}), optax.MultiSteps(inner, 2)
+    both = lambda model, x: (loss_of("a")(model, x) + loss_of("b")(model, x)) / 2  # noqa: E731
+    run = fn.TrainState.create(model.init(KEY), opt)
+    for head in "ab":
+        run = by_step(model, loss_of(head), opt, run)
+    assert_same(
+        run.params, by_step(model, both, inner, fn.TrainState.create(model.init(KEY), inner)).params, 1e-6
+    )
+
+
 class Spare(fn.Module):
     def __init__(self):
         self.used, self.spare = fn.Linear(4, 4), fn.Linear(4, 4)
@@ -144,6 +171,11 @@ def test_an_optimizer_that_reads_shapes_steps_as_on_the_plain_model_or_says_why_
     assert_same(trained(form, opt, model=form)[0], trained(PLAIN, opt)[0], 2e-5)
     with pytest.raises(ValueError, match=r"depends on the shape or the norm .* model=model"):
         trained(form, opt)
+
+
+def test_a_mask_for_the_stacked_weights_is_refused_if_the_optimizer_needs_their_layers():
+    with pytest.raises(ValueError, match=r"such as '0\.0\.weight'.* as functions"):
+        trained(SCANNED, optax.lamb(0.1, mask={"0": True, "2": False}), model=SCANNED)
 
 
 @pytest.mark.parametrize(
