@@ -15,6 +15,7 @@ from funcnn.core.forms import Encoded
 from funcnn.core.leaves import Leaf
 from funcnn.core.node import Node
 from funcnn.core.paths import Layers, Tree, flatten, fold_hash, listing, nest, path_hashes, tree_name
+from funcnn.core.placement import copied
 from funcnn.core.slots import Placer, Slot, check_placer, slots
 
 
@@ -115,13 +116,13 @@ def _take(slot: Slot, spare: dict[str, Any]) -> Any:
     keys = [slot.keys(layer)[0] for layer in np.ndindex(slot.stack)]
     if not all(key in spare for key in keys):
         return None
-    layers = jnp.stack([_decoded(spare.pop(key)) for key in keys])
+    layers = jnp.stack([_decoded(copied(spare.pop(key))) for key in keys])
     return layers.reshape(slot.stack + layers.shape[1:])
 
 
 def _convert(slot: Slot, value: Any, sharding: Sharding | None, dtype: DTypeLike | None) -> Any:
     """A reused leaf in the slot's stored form. It keeps its dtype and placement unless others are asked for."""
-    value = _decoded(value)
+    value = _decoded(copied(value))
     if slot.leaf.layout is not None and np.shape(value) == slot.stack + slot.leaf.shape:
         value = slot.per_layer(slot.leaf.layout.pack)(value)
     slot.check(value, "reuse")

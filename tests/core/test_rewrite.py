@@ -122,9 +122,9 @@ def test_autocast_reaches_layers_and_functions_in_its_module_only():
     assert {leaf.dtype.name for leaf in jax.tree.leaves((params, grads))} == {"float32"}
 
 
-def test_without_autocast_a_layer_computes_in_its_inputs_dtype():
+def test_without_autocast_a_layer_computes_in_the_wider_dtype():
     layer = fn.Linear(4, 4)
-    assert layer.apply(layer.init(KEY), X.astype(jnp.float16)).dtype == jnp.float16
+    assert layer.apply(layer.init(KEY), X.astype(jnp.float16)).dtype == jnp.float32
     assert layer.apply(layer.init(KEY, dtype=jnp.bfloat16), X).dtype == jnp.float32
 
 

@@ -134,6 +134,13 @@ def test_a_batch_is_read_as_it_was_at_the_call(way):
     assert [np.max(value) for value in seen] == list(range(20))
 
 
+def test_reused_parameters_do_not_follow_their_numpy_source():
+    source = aligned_zeros((256, 256), np.float32)
+    params = jax.block_until_ready(fn.Linear(256, 256).init(KEY, reuse={"weight": source}))
+    source += 1
+    assert not params["weight"].any()
+
+
 def test_evaluation_draws_afresh_for_each_batch_and_a_pass_repeats():
     evaluate = fn.eval_step(Net(), lambda model, batch: jax.random.normal(model.next_rng()))
     batches = [{"x": X, "y": GOOD}, {"x": X[::-1], "y": GOOD}, {"x": X + 1, "y": GOOD}, {"x": X, "y": BAD}]
