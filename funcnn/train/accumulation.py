@@ -45,12 +45,14 @@ def accumulated(
     # What each part counts for in the loss can depend on the other microbatches. Mostly it depends on their labels
     # alone, and the compiler then drops the model from this first loop.
     _, ahead, _, _ = in_turn(passes.model, look, None, state, rng, microbatches)
-    slopes = jax.grad(lambda parts: reductions.finish(parts)["loss"], allow_int=True)(ahead)
+    # The slopes may pass through float16 too, so they need the loss scale.
+    scale = 1 if passes.scale is None else passes.scale
+    slopes = jax.grad(lambda parts: scale * reductions.finish(parts)["loss"], allow_int=True)(ahead)
 
     def add(total: Tree, index: Array, *inputs: Any) -> Any:
         def objective(probes: Tree) -> tuple[Array, Any]:
             parts, rest = reductions.parts(probes, *inputs)
-            terms = (widen(parts[i] * slopes[i][index]).sum() for i in reductions.in_loss)
+            terms = ((widen(parts[i]) * slopes[i][index]).sum() / scale for i in reductions.in_loss)
             return sum(terms, jnp.zeros(())), (parts, rest)
 
         grads, (parts, rest) = passes.backward(objective)

@@ -26,19 +26,23 @@ class Terms:
         self._micro, self._whole, self._count = micro, whole, count
         self.statistics: dict[Var, Var] = {}
         self._restated: dict[Var, Any] = {}
+        with_rows = (var for var, atom in twins.micro.items() if has_rows(atom, var))
+        self._from_rows = whole.from_batch | whole.downstream(with_rows)
         for small, big in twins.eqns:
-            if not self._is_statistic(small.outvars[0], big.outvars[0]):
+            if not all(map(self._is_statistic, small.outvars, big.outvars)):
                 self._restated |= zip(big.outvars, self.results(small, big), strict=True)
 
     def results(self, small: JaxprEqn, big: JaxprEqn) -> list[Any]:
         """What the microbatch's equation gives within the whole batch. None where that needs the other rows."""
         pairs = list(zip(small.invars, big.invars, strict=True))
-        if small.primitive.name not in _ARITHMETIC and any(map(self._is_weight, big.invars)):
-            return list(small.outvars)  # A layer, and all that comes before it, sees only its microbatch.
         operands = [self.value(*pair) for pair in pairs]
-        if any(operand is None for operand in operands) or (
-            small.primitive.name == "div" and self._is_statistic(*pairs[1]) and self._needs_model(pairs[1][1])
-        ):
+        is_known = all(operand is not None for operand in operands)
+        if small.primitive.name in _ARITHMETIC:
+            # The model's outputs for other microbatches are not at hand.
+            is_known &= not any(self._is_statistic(*pair) and self._needs_model(pair[1]) for pair in pairs)
+        elif not is_known and any(map(self._is_weight, big.invars)):
+            return list(small.outvars)  # Within the model, a microbatch is a batch, as it is for batch norm.
+        if not is_known:
             return [None] * len(small.outvars)
         if all(new is old for new, old in zip(operands, small.invars, strict=True)):
             return list(small.outvars)
@@ -46,8 +50,10 @@ class Terms:
 
     def value(self, micro: Any, whole: Any) -> Any:
         """One value of `results`."""
-        if has_rows(micro, whole) and math.prod(shape_of(whole)) != math.prod(shape_of(micro)) * self._count:
-            return None  # such as a value for each pair of rows
+        if has_rows(micro, whole):
+            is_table = is_floating(whole) and (isinstance(whole, Literal) or whole in self._whole.consts)
+            if is_table or math.prod(shape_of(whole)) != math.prod(shape_of(micro)) * self._count:
+                return None  # NumPy made it for this number of rows, or it has a value for each pair of them.
         # An integer may be an index into the microbatch.
         may_change = micro.aval == whole.aval and is_floating(whole)
         if isinstance(whole, Literal):
@@ -60,11 +66,11 @@ class Terms:
         return self._restated.get(whole, micro)
 
     def _is_statistic(self, micro: Any, whole: Any) -> bool:
-        return not has_rows(micro, whole) and isinstance(whole, Var) and whole in self._whole.varying
+        return not has_rows(micro, whole) and isinstance(whole, Var) and whole in self._from_rows
 
     def _is_weight(self, whole: Any) -> bool:
         is_array = bool(shape_of(whole)) and isinstance(whole, Var)
-        return is_array and self._needs_model(whole) and whole not in self._whole.varying
+        return is_array and self._needs_model(whole) and whole not in self._from_rows
 
     def _needs_model(self, whole: Var) -> bool:
         return whole in self._whole.from_model

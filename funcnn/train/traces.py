@@ -29,18 +29,18 @@ class Trace:
         *own, key, rows = jax.tree.structure((*args, rng, batch)).unflatten(self.jaxpr.invars)
         self.batch, keys = jax.tree.leaves(rows), jax.tree.leaves(key)
         frozen = [var for var, value in self.consts.items() if isinstance(value, jax.core.Tracer)]
-        self.from_batch = self._downstream(filter(shape_of, self.batch))
-        self.varying = self.from_batch | self._downstream(keys)
-        self.from_model = self._downstream([*jax.tree.leaves(own), *frozen, *keys])
+        self.from_batch = self.downstream(filter(shape_of, self.batch))
+        self.varying = self.from_batch | self.downstream(keys)
+        self.from_model = self.downstream([*jax.tree.leaves(own), *frozen, *keys])
 
     def _inline(self, jaxpr: Jaxpr, names: dict[Var, Any]) -> list[Any]:
-        """Adds the equations of `jaxpr`, and of each jitted function in it that may hide a reduction."""
+        """Adds the equations of `jaxpr`, and of each jitted function in it."""
 
         def read(atoms: Iterable[Any]) -> list[Any]:
             return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name == "jit" and _loses_a_dimension(eqn):
+            if eqn.primitive.name == "jit":
                 inner = eqn.params["jaxpr"]
                 consts = [Var(var.aval) for var in inner.jaxpr.constvars]
                 self.consts |= zip(consts, inner.consts, strict=True)
@@ -59,7 +59,8 @@ class Trace:
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
         return results
 
-    def _downstream(self, sources: Iterable[Var]) -> set[Var]:
+    def downstream(self, sources: Iterable[Var]) -> set[Var]:
+        """`sources`, and the values that depend on them."""
         reached = set(sources)
         for eqn in self.eqns:
             if any(isinstance(atom, Var) and atom in reached for atom in eqn.invars):
@@ -121,11 +122,6 @@ def is_floating(atom: Any) -> bool:
 def has_rows(micro: Any, whole: Any) -> bool:
     """Whether a value's shape depends on the size of the batch."""
     return shape_of(micro) != shape_of(whole)
-
-
-def _loses_a_dimension(eqn: JaxprEqn) -> bool:
-    most = max((len(shape_of(atom)) for atom in eqn.invars), default=0)
-    return any(len(shape_of(var)) < max(most, 1) for var in eqn.outvars)
 
 
 def _outline(eqn: JaxprEqn) -> Any:

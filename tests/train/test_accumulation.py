@@ -44,6 +44,9 @@ LOSSES = {
         rows(m, b) @ (b["mask"] / b["mask"].sum()) + (jax.nn.softmax(b["x"][:, 0]) * rows(m, b)).sum()
     ),
     "standardised targets": lambda m, b: F.mse_loss(m(b["x"]), (b["x"] - b["x"].mean(0)) / b["x"].std(0)),
+    "weights of one": lambda m, b: (rows(m, b) / jnp.ones(len(b["x"])).sum()).sum(),
+    "weights from NumPy": lambda m, b: rows(m, b) @ np.full(len(b["x"]), 1 / len(b["x"]), np.float32),
+    "a scale around the model": lambda m, b: F.mse_loss(m(b["x"] / b["x"].std()) * b["x"].std(), b["x"]),
     "means by class": lambda m, b: (
         jax.ops.segment_sum(rows(m, b), b["y"], 4) / (1 + jax.ops.segment_sum(b["mask"], b["y"], 4))
     ).sum(),
@@ -52,9 +55,9 @@ LOSSES = {
 }
 
 
-def stepped(loss, **options):
+def stepped(loss, model=MODEL, **options):
     opt = fn.optim.sgd(1.0)
-    run, metrics = fn.train_step(MODEL, loss, opt, **options)(
+    run, metrics = fn.train_step(model, loss, opt, **options)(
         fn.TrainState.create(MODEL.init(KEY), opt), BATCH
     )
     return run.params, metrics
@@ -83,8 +86,9 @@ def mixed_up(model, x, key):
         lambda model, x, key: F.cross_entropy(model(x) @ x.T, jnp.arange(len(x))),
         lambda model, x, key: (model(x) @ x.T).mean(1).mean(),
         lambda model, x, key: (jax.nn.softmax(model(x)[:, 0]) * x[:, 1]).sum(),
+        lambda model, x, key: jax.nn.logsumexp(model(x)),
     ],
-    ids=["one draw", "contrastive", "pairs", "learned weights"],
+    ids=["one draw", "contrastive", "pairs", "learned weights", "logsumexp"],
 )
 def test_a_loss_whose_rows_meet_is_the_mean_of_the_microbatches_losses(loss):
     def drawing(model, x):
@@ -101,6 +105,14 @@ def test_a_loss_whose_rows_meet_is_the_mean_of_the_microbatches_losses(loss):
     )
     value, grads = jax.jit(jax.value_and_grad(by_hand))(params, metrics["keys"][::4])
     assert_same((metrics["loss"], run.params), (value, jax.tree.map(jnp.subtract, params, grads)), 1e-5)
+
+
+def test_a_loss_scale_keeps_small_float16_gradients():
+    loss = lambda model, batch: 1e-8 * (model(batch["x"]) ** 2).mean().astype(jnp.float32)  # noqa: E731
+    half = fn.autocast(MODEL, jnp.float16)
+    parts, whole = (stepped(loss, half, accumulate=n, loss_scale=2.0**26)[1]["grad_norm"] for n in (2, 1))
+    np.testing.assert_allclose(1e8 * parts, 1e8 * whole, rtol=1e-2)
+    assert whole > 0
 
 
 def test_a_callback_runs_once_for_each_microbatch():
