@@ -158,7 +158,7 @@ def main(arguments=None):
     environment = os.environ | {"XLA_FLAGS": QUICK_COMPILE, "HF_HUB_OFFLINE": "1"}
     # A process takes a few dozen types, which bounds its memory.
     while waiting := sorted(set(waiting) - read().keys()):
-        subprocess.run([sys.executable, "-m", __spec__.name, "--worker", *waiting[:40]], env=environment)
+        subprocess.run([sys.executable, "-m", __spec__.name, "--worker", *waiting[:80]], env=environment)
         if waiting[0] not in read():
             raise SystemExit("the worker did not start.")
     publish(read())

@@ -33,7 +33,22 @@ SIZES = {
     r"max_length": 48,
 }
 # Fields whose default is None, and that need a value.
-UNSET = {"attn_layer_indices": [1], "num_key_value_heads": 2, "pad_token_id": 0}
+UNSET = {"attn_layer_indices": [1], "num_key_value_heads": 2, "pad_token_id": 0} | {
+    "num_experts_per_tok": 2,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 1,
+    "topk_group": 1,
+}
+# In place of a backbone from timm.
+BACKBONE = {
+    "model_type": "resnet",
+    "embedding_size": 8,
+    "hidden_sizes": [32] * 4,
+    "depths": [1] * 4,
+    "layer_type": "basic",
+}
 LISTS = {
     r"hidden_sizes|conv_dim|embed_dims?": 32,
     r"depths?|layers_per_block": 1,
@@ -74,7 +89,9 @@ def shrunk(config, keep):
     changes = {}
     fields = vars(config)
     for name, value in fields.items():
-        if isinstance(value, transformers.PreTrainedConfig):
+        if getattr(value, "model_type", None) == "timm_backbone":
+            changes[name] = BACKBONE | {"out_indices": list(value.out_indices)}
+        elif isinstance(value, transformers.PreTrainedConfig):
             stated = {"model_type": value.model_type} if value.model_type else {}
             with contextlib.suppress(Exception):
                 stated = type(value)(**shrunk(value, keep)).to_dict() | stated
