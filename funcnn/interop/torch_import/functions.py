@@ -6,11 +6,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.operators.loss import linear_cross_entropy
 from funcnn.interop.torch_import.schemas import tensors_in
 from funcnn.interop.torch_import.tensor import Traced, known
 
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
 _NUMBERS = {torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__index__}
+_LINEAR_CROSS_ENTROPY = getattr(torch.nn.functional, "linear_cross_entropy", None)  # new in PyTorch
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward}
 
 
@@ -28,6 +30,8 @@ class Functions(TorchFunctionMode):
         if function in _NUMBERS and isinstance(args[0], Traced) and _is_constant(args[0]):
             # `torch.LongTensor([...])` asks for these where no operator is dispatched.
             return function(known(args[0]))
+        if function is _LINEAR_CROSS_ENTROPY and kwargs.get("options") is not None:
+            return linear_cross_entropy(function, *args, **kwargs)
         if function is torch.Tensor.__getitem__ or function is torch.Tensor.__setitem__:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             if any(map(_is_traced_integer, index)):

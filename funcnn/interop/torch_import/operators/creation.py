@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
+from funcnn.interop.torch_import.tensor import constant
 
 rule(aten.clone)(lambda x: x)
 rule(aten._to_copy)(lambda x, dtype=None: x)
@@ -38,3 +40,12 @@ rewrite(aten.new_ones.default)(partial(_new, 1))
 rewrite(aten.new_full.default)(lambda x, shape, value, dtype=None: _new(value, x, shape, dtype))
 # Memory that was never written may hold NaN, which would reach a gradient through a product with zero.
 rewrite(aten.empty.memory_format)(lambda shape, dtype=None: torch.zeros(shape, dtype=dtype))
+
+
+def _zeroed(make: Any, *args: Any, **options: Any) -> Tensor:
+    with _disable_current_modes():
+        return constant(make(*args, **options).zero_())
+
+
+rewrite(aten.empty_strided.default)(partial(_zeroed, torch.empty_strided))
+rewrite(aten.empty_permuted.default)(partial(_zeroed, torch.empty_permuted))

@@ -3,8 +3,10 @@
 from typing import Any
 
 from jax import Array
+from torch import Tensor
 
 from funcnn import functional as F
+from funcnn.interop.torch_import.operators.bridge import through_jax
 from funcnn.interop.torch_import.registry import aten, rule
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -16,6 +18,14 @@ def cross_entropy(
 ) -> Array:
     how = _REDUCTIONS[reduction]
     return F.cross_entropy(x, target, weight, ignore_index=ignored, reduction=how, label_smoothing=smoothing)
+
+
+def linear_cross_entropy(plain: Any, x: Tensor, matrix: Tensor, target: Tensor, options: Any, **rest: Any) -> Tensor:
+    """PyTorch's loss in chunks, whose `options` only say how to cut them. Its operators exist only once it has run."""
+    if matrix.ndim != 2 or target.is_floating_point():
+        return plain(x, matrix, target, **rest)
+    given = {name: value for name, value in rest.items() if value is not None}
+    return through_jax(lambda *args: F.linear_cross_entropy(*args[:3], **args[3]), x, matrix, target, given)
 
 
 @rule(aten.nll_loss_nd, aten.nll_loss)

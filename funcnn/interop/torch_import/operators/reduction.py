@@ -123,6 +123,17 @@ def _running(function: Callable[..., Array]) -> Callable[..., Array]:
     return running
 
 
+def _logcumsumexp(x: Array, axis: int) -> Array:
+    # Each sum is kept relative to its largest term. JAX's own gradient loses digits at large values.
+    def combine(a: Any, b: Any) -> Any:
+        top = jnp.maximum(a[0], b[0])
+        return top, a[1] * jnp.exp(a[0] - top) + b[1] * jnp.exp(b[0] - top)
+
+    tops = jnp.nan_to_num(lax.stop_gradient(x.real))
+    tops, sums = lax.associative_scan(combine, (tops, jnp.exp(x - tops)), axis=axis)
+    return tops + jnp.log(sums)
+
+
 def _running_extreme(beats: Callable[..., Array], x: Array, dim: int) -> Any:
     def later_wins(a: Any, b: Any) -> Any:
         wins = beats(b[0], a[0]) | jnp.isnan(b[0])
@@ -136,6 +147,6 @@ def _running_extreme(beats: Callable[..., Array], x: Array, dim: int) -> Any:
 
 rule(aten.cumsum)(_running(jnp.cumsum))
 rule(aten.cumprod)(_running(jnp.cumprod))
-rule(aten.logcumsumexp)(_running(lax.cumlogsumexp))
+rule(aten.logcumsumexp)(_running(_logcumsumexp))
 rule(aten.cummax)(partial(_running_extreme, jnp.greater_equal))
 rule(aten.cummin)(partial(_running_extreme, jnp.less_equal))

@@ -79,15 +79,6 @@ def narrow_from_tensor(x: Tensor, dim: int, start: Tensor, length: int) -> Tenso
     return x.index_select(dim, torch.where(start < 0, start + x.shape[dim], start) + torch.arange(length))
 
 
-@rewrite(aten.as_strided_scatter.default)
-def as_strided_scatter(x: Tensor, source: Tensor, size: Any, stride: Any, offset: int | None) -> Any:
-    if not x.is_contiguous() or x.storage_offset():
-        return NotImplemented
-    result = x.clone()
-    result.as_strided(size, stride, offset).copy_(source)
-    return result
-
-
 @rewrite(aten.combinations)
 def combinations(x: Tensor, count: int, with_replacement: bool) -> Any:
     """PyTorch selects them with a mask, which only the length decides."""
