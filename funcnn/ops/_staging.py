@@ -170,7 +170,7 @@ def _prune(needed: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
     return [any(needed)] * len(equation.invars), pruned if any(needed) else None
 
 
-def _checkpoint(policy: Function, unknown: list[bool], present: list[bool], equation: Any) -> Any:
+def _checkpoint(policy: Function, unknown: Sequence[bool], present: Sequence[bool], equation: Any) -> Any:
     """A checkpoint keeps the results if its policy would keep any step of the plain function."""
     step, count = equation.params["step"], len(equation.outvars)
     if not any(unknown) and isinstance(step, Value):
