@@ -4,6 +4,7 @@ nav:
   - index.md
   - models.md
   - importing.md
+  - choosing.md
   - porting.md
   - layers.md
   - training.md
