@@ -8,7 +8,7 @@ run: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check

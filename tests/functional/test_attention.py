@@ -9,6 +9,8 @@ import funcnn.functional as F
 from tests.data import normal
 from tests.oracle import assert_function_refused, compare_function, torch
 
+pytestmark = pytest.mark.optimized
+
 NAME = "scaled_dot_product_attention"
 X = normal(2, 4, 3, 8)
 

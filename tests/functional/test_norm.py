@@ -18,6 +18,8 @@ from tests.oracle import (
     torch,
 )
 
+pytestmark = pytest.mark.optimized
+
 TOL = 5e-6
 IMAGE = (4, 6, 5, 7)
 

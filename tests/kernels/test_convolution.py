@@ -28,6 +28,8 @@ from tests.forms import (
 )
 from tests.kernels.rows_convolution import BRANCHES, scaled
 
+pytestmark = pytest.mark.optimized
+
 both = TRANSFORMS["grad"]
 
 

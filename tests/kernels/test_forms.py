@@ -56,7 +56,7 @@ EVERY = TRANSFORMS | {
     "shard_map": shard_map,
 }
 CASES = [
-    pytest.param(row, name, id=f"{row.name}-{name}")
+    pytest.param(row, name, id=f"{row.name}-{name}", marks=[pytest.mark.optimized] * (name == "grad"))
     for row in ROWS
     for name in (EVERY if row.every_transform else ["grad"])
 ]

@@ -20,7 +20,9 @@ def cross_entropy(
     return F.cross_entropy(x, target, weight, ignore_index=ignored, reduction=how, label_smoothing=smoothing)
 
 
-def linear_cross_entropy(plain: Any, x: Tensor, matrix: Tensor, target: Tensor, options: Any, **rest: Any) -> Tensor:
+def linear_cross_entropy(
+    plain: Any, x: Tensor, matrix: Tensor, target: Tensor, options: Any, **rest: Any
+) -> Tensor:
     """PyTorch's loss in chunks, whose `options` only say how to cut them. Its operators exist only once it has run."""
     if matrix.ndim != 2 or target.is_floating_point():
         return plain(x, matrix, target, **rest)
