@@ -33,7 +33,7 @@ def family_of_model(model: Module) -> Family:
 def changed_since_loading(model: Module, params: Tree, held: Collection[Slot]) -> list[Slot]:
     """The parameters outside `held` whose values are not those in the folder that they were loaded from."""
     values, table = gather(model, params, "params"), slots(model)
-    changed = {}
+    changed: dict[Slot, None] = {}
     for _, part, origin in origins(model):
         try:
             found = list(_stored(origin.source.folder, part)) if origin.source else []

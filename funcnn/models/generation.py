@@ -85,7 +85,7 @@ def generate(
     if getattr(model, "takes_features", False):
         aligned, aligned_mask = ids, _ = prompts.features(input_ids, attention_mask)
     else:
-        special = [*ends, *np.ravel(defaults.eos_token_id), defaults.bos_token_id]
+        special = [*ends, *np.ravel(first(defaults.eos_token_id, ())), defaults.bos_token_id]
         ids, mask = _text(input_ids, attention_mask, pad, known_pad, special)
         aligned, aligned_mask = getattr(model, "arrange", prompts.right_aligned)(ids, mask)
     start = getattr(model, "decoder_start_token_id", None)

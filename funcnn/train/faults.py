@@ -31,7 +31,7 @@ class Faults:
     ) -> None:
         self._explain = first_failure(forward)
         self._watched, self._consequence, self._warn = watched, consequence, warn
-        self._pending: collections.deque[tuple[list[jax.Array], Any]] = collections.deque()
+        self._pending: collections.deque[tuple[list[Any], Any]] = collections.deque()
 
     def note(self, metrics: Metrics, batch: Any) -> None:
         """Remembers a call, unless it is being traced."""

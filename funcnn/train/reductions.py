@@ -68,7 +68,8 @@ class Reductions:
     ) -> None:
         self._micro, self._whole = (Trace(function, args, rng, batch) for batch in (micro, whole))
         self._shares = shares
-        self._metrics, self._rest = map(jax.tree.structure, self._micro.results)
+        self._metrics: Any = jax.tree.structure(self._micro.results[0])
+        self._rest: Any = jax.tree.structure(self._micro.results[1])
         if jax.tree.structure(self._whole.results[0]) != self._metrics:
             raise ValueError("accumulate needs the same metrics for a microbatch as for the whole batch.")
         self._outputs = self._whole.outputs[: self._metrics.num_leaves]

@@ -129,9 +129,8 @@ def _only_if(condition: Array, compute: Callable[[], Any], old: Any) -> Any:
     """`compute()` if `condition` holds, and otherwise `old`, a tree of the same arrays."""
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
     new = partial(jax.core.eval_jaxpr, traced.jaxpr)
-    return jax.tree.structure(shapes).unflatten(
-        updated_if(condition, jax.tree.leaves(old), list(traced.consts), update=new)
-    )
+    leaves = updated_if(condition, jax.tree.leaves(old), list(traced.consts), update=new)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _fingerprint(batch: Any) -> Array:

@@ -72,5 +72,5 @@ class Terms:
         is_array = bool(shape_of(whole)) and isinstance(whole, Var)
         return is_array and self._needs_model(whole) and whole not in self._from_rows
 
-    def _needs_model(self, whole: Var) -> bool:
+    def _needs_model(self, whole: Any) -> bool:
         return whole in self._whole.from_model
