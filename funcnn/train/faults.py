@@ -41,9 +41,10 @@ class Faults:
     def report(self, run: TrainState) -> None:
         """Raises for an earlier call in which a check failed. Call it before `run` is donated."""
         while self._pending and self._is_due():
-            values, batch = self._pending.popleft()
+            arrays, batch = self._pending.popleft()
+            values = [array.item() for array in arrays]  # `float` would add a tenth to a tiny model's step.
             if not all(map(math.isfinite, values)):
-                self._report(run, batch, dict(zip(self._watched, map(float, values), strict=True)))
+                self._report(run, batch, dict(zip(self._watched, values, strict=True)))
 
     def _is_due(self) -> bool:
         # Several processes must all raise in the same call, so they cannot go by what is ready.
