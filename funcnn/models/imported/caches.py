@@ -23,6 +23,7 @@ class Filling(cache_utils.DynamicLayer):
     """One layer's keys and values, which fill their room from the left. The mask hides the rest, and any window."""
 
     room: int
+    is_initialized: bool
     filled: Any = 0
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -48,6 +49,9 @@ class Shifting(cache_utils.DynamicLayer):
     """The same for code that takes the last key to be the newest. The unused room is more left padding."""
 
     room: int
+    is_initialized: bool
+    keys: Tensor
+    values: Tensor
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.is_initialized:

@@ -18,6 +18,8 @@ from funcnn.models.imported.library import Library, library_of
 class Pretrained(Imported):
     """An imported model that keeps its `Config`. Where its output has one result, it returns that array."""
 
+    config: Config
+
     def __init__(self, config: Config) -> None:
         from funcnn.models.imported.skeleton import declared
 

@@ -36,8 +36,8 @@ def _heads(model_type: str) -> list[str]:
 
 def _class(config: Config) -> Any:
     name, model_type = config.architectures[0], config.model_type
-    kind = getattr(transformers, name, None) if isinstance(name, str) and name.isidentifier() else None
-    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+    kind: Any = getattr(transformers, name, None) if isinstance(name, str) and name.isidentifier() else None
+    if transformers.PreTrainedModel in getattr(kind, "__mro__", ()):
         whole = transformers.CONFIG_MAPPING[model_type]
         if name in _heads(model_type) or kind.config_class in (whole, *whole.sub_configs.values()):
             return kind
