@@ -18,12 +18,13 @@ from jax.typing import ArrayLike, DTypeLike
 from funcnn.core import initialize
 from funcnn.core.adoption import adopt
 from funcnn.core.leaves import Buffer, Leaf
-from funcnn.core.node import Node, altered, children, own_leaves
+from funcnn.core.node import Node, altered, children, own_leaves, roles_of
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
-from funcnn.core.placement import check_auto_axes, copied, keep_batch_split, placing_gradient
+from funcnn.core.placement import check_auto_axes, copied, placing_gradient
 from funcnn.core.precision import autocast_dtype, model_precision
 from funcnn.core.scope import Frame, Keys, Scope, gather
 from funcnn.core.slots import Placer, slots
+from funcnn.core.split import inferred, keep_batch_split, splitting
 from funcnn.core.unused import Report, marking_unused
 
 M = TypeVar("M", bound="Module")
@@ -255,7 +256,10 @@ def run(
     unbound = altered(model, {})
     vars(unbound).pop("_fn_scope", None)
     bound = bind(unbound, Scope(frame, Keys(rng), bool(train)))
-    with model_precision(values, model._fn_mode.autocast):
+    with (
+        model_precision(values, model._fn_mode.autocast),
+        splitting(inferred((args, kwargs), roles_of(model))),
+    ):
         entry = functools.partial(method, bound) if callable(method) else bound._fn_entry(method)
         output = entry(*map(copied, args), **{name: copied(value) for name, value in (kwargs or {}).items()})
     return output, frame.effects.written

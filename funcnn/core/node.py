@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from funcnn.core.leaves import Buffer, Leaf, Param
 from funcnn.core.paths import Path, suggestion
+from funcnn.core.split import Roles
 from funcnn.core.structure import fingerprint
 
 T = TypeVar("T")
@@ -22,11 +23,12 @@ _PLAIN = (int, float, type(None))
 
 
 class Mode(NamedTuple):
-    """What `eval_mode`, `autocast` and `capture` have asked of one module."""
+    """What `eval_mode`, `autocast`, `capture` and `Plan.attach` have asked of one module."""
 
     pinned: bool = False
     autocast: Any = None
     captured: bool = False
+    roles: Roles | None = None
 
 
 # PyTorch's constructor arguments that no layer has.
@@ -244,6 +246,12 @@ def per_model(compute: Callable[[Node], T]) -> Callable[[Node], T]:
         return cache[compute]
 
     return cached
+
+
+@per_model
+def roles_of(model: Node) -> Roles:
+    """What a plan has told the model, or a part of it, of the mesh's axes. Otherwise they go by their names."""
+    return next((module._fn_mode.roles for _, module in walk(model) if module._fn_mode.roles), Roles())
 
 
 @per_model

@@ -1,16 +1,12 @@
-"""What the core must know of meshes: pickling, Explicit axes, and where gradients and activations go."""
+"""What the core must know of meshes: pickling, Explicit axes, and where gradients go."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-# `jax.jit` keys its caches on a user context, so a function traced inside a step is traced again outside it.
-_batch = jax.make_user_context(None)
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 
 class Portable:
@@ -34,6 +30,18 @@ def _on_devices(platform: str, ids: np.ndarray, names: Any, types: Any, spec: An
         )
     grid = np.array([devices[index] for index in ids.flat]).reshape(ids.shape)
     return NamedSharding(Mesh(grid, names, axis_types=types), spec)
+
+
+def sharding_of(leaf: Any) -> Sharding | None:
+    """The placement that an array, or an abstract one, is committed to."""
+    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", True):
+        return None
+    return getattr(leaf, "sharding", None)
+
+
+def mesh_of(array: Any) -> Any:
+    """The abstract mesh in the type of an array, which a traced one has too. Off a mesh it is empty."""
+    return jax.typeof(array).sharding.mesh
 
 
 def copied(value: Any) -> Any:
@@ -78,7 +86,7 @@ def placing_gradient(param: Any) -> Any:
     """`param`, such that on a mesh its gradient is placed as it is. Left alone, XLA replicates gradients."""
     if not isinstance(param, jax.core.Tracer) or not jnp.issubdtype(param.dtype, jnp.floating):
         return param
-    mesh = jax.typeof(param).sharding.mesh
+    mesh = mesh_of(param)
     return _anchored(param) if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) else param
 
 
@@ -93,33 +101,3 @@ def _anchored_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     # alike. So the tangent meets the parameter in one, whose condition never holds.
     (param,), (tangent,) = primals, tangents
     return param, jnp.where(jnp.isnan(param) & jnp.isinf(param), 0, tangent)
-
-
-def batch_split(rows: NamedSharding | None, size: int) -> AbstractContextManager[Any]:
-    """While tracing within this, layers keep a batch of `size` split as `rows` says, unless that is None.
-
-    FSDP splits weights and the batch over one axis. Without being told which of the two must give way, XLA
-    often moves the activations instead of gathering the weights.
-    """
-    return _batch(None if rows is None else (rows, size))
-
-
-def keep_batch_split(value: Any) -> Any:
-    """A layer's input, held to the placement of `batch_split` if one of its dimensions looks like the batch.
-
-    A wrong guess costs traffic, and changes no value.
-    """
-    batch = _batch.value
-    if (
-        batch is None
-        or not isinstance(value, jax.core.Tracer)
-        or jax.sharding.get_abstract_mesh().manual_axes
-    ):
-        return value
-    rows, size = batch
-    flattened = value.ndim == 2 and value.shape[0] % size == 0
-    if not flattened and size not in value.shape[:2]:
-        return value
-    spec = [PartitionSpec.UNCONSTRAINED] * value.ndim
-    spec[0 if flattened else value.shape.index(size)] = rows.spec[0]
-    return jax.lax.with_sharding_constraint(value, rows.update(spec=PartitionSpec(*spec)))

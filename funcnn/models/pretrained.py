@@ -57,7 +57,7 @@ def from_pretrained(
     Args:
         source: A Hub id, or a folder with `config.json` and weights. A LoRA adapter in it is applied, and an
             adapter alone is applied to the base that it names.
-        sharding: Where the arrays go. A `Plan` whose mesh has a `model` axis makes the model tensor-parallel.
+        sharding: Where the arrays go. A `Plan` whose mesh has its `model_axis` makes the model tensor-parallel.
         dtype: The dtype of the parameters. By default float32, whatever the checkpoint holds.
         num_labels: Gives the model a classification head with this many classes. The head is new unless the
             checkpoint has one of that size.
@@ -106,9 +106,10 @@ def from_pretrained(
         if (adapted := family.adapt(chosen, tensors)) != chosen:
             model = _built(build, adapted)
         rename, fresh = _fitted(model, family, tensors, new_head, source)
-    if isinstance(sharding, Plan) and "model" in sharding.mesh.axis_names:
+    if isinstance(sharding, Plan) and sharding.model_axis:
         model = _tensor_parallel(model, family, sharding)
     if isinstance(sharding, Plan):
+        model = sharding.attach(model)
         _check_axes(model, sharding)
 
     skipped, like = fresh + ignored, None
@@ -204,20 +205,22 @@ def _built(build: Callable[[Config], Module], config: Config) -> Module:
 
 
 def _tensor_parallel(model: Module, family: Family, plan: Plan) -> Module:
+    axis = str(plan.model_axis)
     if isinstance(model, imported.Pretrained) and (family is UNKNOWN or callable(family.parallel)):
-        return imported.tensor_parallel(model, plan.mesh)
+        return imported.tensor_parallel(model, plan.mesh, axis)
     rules = getattr(model, "parallel_rules", None)
     if rules is None:
         if callable(family.parallel):
-            return _with_split_weights(model, plan.mesh, family.parallel(model))
+            return _with_split_weights(model, plan.mesh, family.parallel(model), axis)
         names = [layer_names(path)[0] for path, _ in walk(model)]
         rules = {glob: style for glob, style in family.parallel.items() if matching(names, [glob])}
-    return parallelize(model, plan.mesh, rules) if rules else model
+    return parallelize(model, plan.mesh, rules, axis=axis) if rules else model
 
 
 def _check_axes(model: Module, plan: Plan) -> None:
     splits = [
         plan.batch_axis,
+        plan.context_axis,
         *(entry for slot in slots(model).values() for entry in plan._fn_place(slot).spec),
     ]
     used = {axis for entry in splits for axis in axis_names(entry)}
@@ -225,15 +228,15 @@ def _check_axes(model: Module, plan: Plan) -> None:
         warnings.warn(
             f"nothing is split over the mesh axis {listing(idle)}, so its devices all do the same work. Tensor "
             "parallelism needs an axis named 'model' (and parallel_rules, in your own class). For another use, "
-            "name the axis in the Plan's rules, fsdp or batch_axis.",
+            "name the axis in the Plan's rules, fsdp, batch_axis, context_axis or model_axis.",
             stacklevel=3,
         )
 
 
-def _with_split_weights(model: Module, mesh: Mesh, specs: Mapping[str, PartitionSpec]) -> Module:
+def _with_split_weights(model: Module, mesh: Mesh, specs: Mapping[str, PartitionSpec], axis: str) -> Module:
     def placed(spec: PartitionSpec, layer: Any) -> Module:
         return layer.with_(weight=layer.weight.with_(placement=NamedSharding(mesh, spec)))
 
     for glob, spec in specs.items():
-        model = replace(model, partial(placed, spec), glob)
+        model = replace(model, partial(placed, PartitionSpec(*(entry and axis for entry in spec))), glob)
     return model

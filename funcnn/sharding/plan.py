@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from funcnn.core import Module
 from funcnn.core.forms import Encoded, Shape
-from funcnn.core.node import Node
+from funcnn.core.node import Node, roles_of
 from funcnn.core.paths import listing, matches, suggestion
 from funcnn.core.placement import put
+from funcnn.core.rewrite import set_mode
 from funcnn.core.selection import path_matches
 from funcnn.core.slots import Slot, slots
+from funcnn.core.split import Roles, Split
 from funcnn.layers.layouts import AxisLayout, Fused
 from funcnn.sharding.meshes import Axes, auto_twin, axis_names, axis_size, checked_spec, named
+
+M = TypeVar("M", bound=Module)
 
 # FSDP warns when it must leave a leaf of this many elements whole.
 _LARGE = 2**20
@@ -37,6 +41,8 @@ class Plan:
             holds it: one layer of a `Scan`, in PyTorch's layout.
         fsdp: The mesh axis, or axes, over which to split parameters, and so their gradients and moments.
         batch_axis: The mesh axis, or axes, over which `shard_batch` splits. None replicates the batch.
+        context_axis: The mesh axis over which `shard_batch` splits the second dimension, a sequence's tokens.
+        model_axis: The mesh axis over which `from_pretrained` makes a model tensor-parallel, if the mesh has it.
     """
 
     def __init__(
@@ -45,6 +51,8 @@ class Plan:
         rules: Mapping[str, PartitionSpec] | None = None,
         fsdp: Axes = None,
         batch_axis: Axes = "data",
+        context_axis: str | None = None,
+        model_axis: str | None = "model",
     ) -> None:
         self.mesh = auto_twin(mesh)
         self.rules = dict(rules or {})
@@ -58,10 +66,34 @@ class Plan:
         axis_size(self.mesh, fsdp, "fsdp")
         if batch_axis != "data":
             axis_size(self.mesh, batch_axis, "batch_axis")
+        if model_axis == "model" and model_axis not in self.mesh.shape:
+            model_axis = None
+        self.context_axis, self.model_axis = context_axis, model_axis
+        for name, axis in {"context_axis": context_axis, "model_axis": model_axis}.items():
+            if not isinstance(axis, str | None):
+                raise TypeError(f"{name} takes the name of one mesh axis, or None, got {axis!r}.")
+            axis_size(self.mesh, axis, name)
+        if context_axis is not None and context_axis in (*axis_names(batch_axis), model_axis):
+            raise ValueError(
+                f"the context_axis {context_axis!r} is also the batch_axis or the model_axis. Give the sequence "
+                "an axis of its own, as in mesh(data=2, context=4)."
+            )
 
     def __repr__(self) -> str:
         settings = f"rules={self.rules}, fsdp={self.fsdp!r}, batch_axis={self.batch_axis!r}"
+        for name, usual in {"context_axis": (None,), "model_axis": (None, "model")}.items():
+            settings += "" if getattr(self, name) in usual else f", {name}={getattr(self, name)!r}"
         return f"Plan({dict(self.mesh.shape)}, {settings})"
+
+    def attach(self, model: M) -> M:
+        """A model with the same trees that knows which axes split its batch, for `generate` and your own `jax.jit`.
+
+        Without it they take the axes named `"data"`, `"context"` and `"model"`. `from_pretrained` calls it.
+        """
+        roles = Roles(axis_names(self.batch_axis), self.context_axis, self.model_axis)
+        if Split.on(self.mesh, roles) == Split.on(self.mesh, roles_of(model)):
+            return model
+        return set_mode(model, lambda module, _: module is model, roles=roles)
 
     def _fn_check(self, model: Node) -> None:
         """Raises, before any array is made, if a rule matches nothing or a leaf cannot be placed."""
@@ -175,8 +207,18 @@ class Plan:
     def shard_batch(self, batch: Any) -> Any:
         """Splits the first dimension of every array in `batch` over `batch_axis`. Scalars are replicated.
 
-        With several processes, each passes only its own part: the rows that `local_rows` names.
+        With `context_axis` it splits the second dimension too. The longest must divide; another that does not,
+        such as that of a few labels, stays whole.
+
+        With several processes, each passes only its own part: the whole of each row that `local_rows` names.
         """
+        ways = axis_size(self.mesh, self.context_axis, "context_axis")
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)] if ways > 1 else []
+        if (length := max((shape[1] for shape in shapes if len(shape) > 1), default=0)) % ways:
+            raise ValueError(
+                f"the batch has sequences of {length}, which do not divide over the {ways} devices of the mesh "
+                f"axis {self.context_axis!r}. Pad them to a multiple of {ways}."
+            )
         return jax.tree.map_with_path(
             lambda path, leaf: self._shard_rows(f"batch{jax.tree_util.keystr(path)}", leaf), batch
         )
@@ -188,7 +230,7 @@ class Plan:
         return np.unique(np.concatenate([np.arange(batch_size)[region] for region in regions]))
 
     def _batch_sharding(self) -> NamedSharding:
-        if self.batch_axis == "data" and self.mesh.axis_names == ("model",):
+        if self.batch_axis == "data" and set(self.mesh.axis_names) <= {self.context_axis, self.model_axis}:
             return named(self.mesh, ())
         axis_size(self.mesh, self.batch_axis, "batch_axis (None replicates the batch)")
         return named(self.mesh, (self.batch_axis,))
@@ -205,6 +247,8 @@ class Plan:
         if not array.shape:
             return put(array, named(self.mesh, ()))
         sharding, ways = self._batch_sharding(), self._batch_ways()
+        if array.ndim > 1 and array.shape[1] % axis_size(self.mesh, self.context_axis, name) == 0:
+            sharding = named(self.mesh, ((*sharding.spec, None)[0], self.context_axis))
         if sharding.is_fully_addressable or _is_global(array):
             self._check_rows(name, array.shape[0], ways)
             return put(array, sharding)

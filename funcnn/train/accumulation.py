@@ -12,6 +12,7 @@ from funcnn import fp8
 from funcnn.core import Module
 from funcnn.core.paths import Tree, flatten, nest
 from funcnn.core.slots import slots
+from funcnn.core.split import Split
 from funcnn.fp8.arithmetic import probes_of
 from funcnn.fp8.tensor import is_scaled
 from funcnn.train import placement
@@ -26,7 +27,7 @@ def accumulated(
     passes: Passes, state: Tree, rng: Any, batch: Any, count: int, weight: Weight | None
 ) -> Outcome:
     """What `passes.whole` gives, with the memory of one of `count` microbatches."""
-    microbatches = split(batch, count, passes.rows)
+    microbatches = split(batch, count, passes.split)
     shares = _shares(weight, microbatches, count)
     if count == 1:
         grads, metrics, state = passes.whole(state, rng, batch)
@@ -65,7 +66,7 @@ def accumulated(
     return Outcome(fp8.dequantize(total), spoiled_if(failed, reductions.finish(parts)), state)
 
 
-def split(batch: Any, parts: int, rows: NamedSharding | None) -> Any:
+def split(batch: Any, parts: int, over: Split | None) -> Any:
     """A batch as consecutive microbatches along a new first dimension. Each gets every scalar."""
     sizes = {jnp.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)}
     if len(sizes) != 1 or min(sizes) % parts:
@@ -78,10 +79,11 @@ def split(batch: Any, parts: int, rows: NamedSharding | None) -> Any:
         if jnp.ndim(leaf) == 0:
             return jnp.broadcast_to(leaf, (parts,))
         stacked = leaf.reshape(parts, leaf.shape[0] // parts, *leaf.shape[1:])
-        if rows is None:
+        spec = over and over.fitted(batch)._replace(size=stacked.shape[1]).spec(stacked.shape[1:])
+        if over is None or spec is None:
             return stacked
         # Otherwise each microbatch would sit on a few of the devices.
-        return jax.lax.with_sharding_constraint(stacked, rows.update(spec=PartitionSpec(None, *rows.spec)))
+        return jax.lax.with_sharding_constraint(stacked, NamedSharding(over.mesh, PartitionSpec(None, *spec)))
 
     return jax.tree.map(one, batch)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
+from funcnn.core import Module
 from funcnn.core.placement import check_auto_axes, snapshot
 from funcnn.train import placement
 from funcnn.train.faults import Faults
@@ -18,21 +19,24 @@ from funcnn.train.state import TrainState
 class Step:
     """A jitted training step that returns each leaf of the run where it found it."""
 
-    def __init__(self, step: Callable[..., tuple[TrainState, Metrics]], faults: Faults) -> None:
-        self._step, self._faults = step, faults
+    def __init__(
+        self, model: Module, step: Callable[..., tuple[TrainState, Metrics]], faults: Faults
+    ) -> None:
+        self._model, self._step, self._faults = model, step, faults
         self._programs: dict[Any, Any] = {}
-        self._last: tuple[Callable[[], Any], Any] = (lambda: None, None)
+        self._last: tuple[Callable[[], Any], Any, Any] = (lambda: None, None, None)
 
     def __call__(self, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
-        returned, program = self._last
+        returned, program, before = self._last
+        where = list(map(placement.sharding_of, jax.tree.leaves(batch)))
         # Reading every leaf's placement would cost a small model a good part of its step.
-        if program is None or returned() is not run:
+        if program is None or returned() is not run or where != before:
             program, run = self._prepare(run, batch)
         self._faults.report(run)
         batch = snapshot(batch)
         run, metrics = program(run, batch)
         self._faults.note(metrics, batch)
-        self._last = (weakref.ref(run), program)
+        self._last = (weakref.ref(run), program, where)
         return run, metrics
 
     def trace(self, run: TrainState, batch: Any) -> Any:
@@ -53,28 +57,42 @@ class Step:
         places = (
             jax.tree.map(lambda leaf: placement.sharding_of(leaf) or everywhere, run) if on_mesh else None
         )
-        rows = placement.batch_rows(batch)
-        key = (jax.tree.structure(run), tuple(jax.tree.leaves(places)), rows)
+        split = placement.split_of(self._model, run.params, batch)
+        key = (jax.tree.structure(run), tuple(jax.tree.leaves(places)), split)
         if key not in self._programs:
-            step = functools.partial(self._step, places and places.params, rows)
+            step = functools.partial(self._step, places and places.params, split)
             out_shardings = (places, everywhere) if on_mesh else None
             self._programs[key] = jax.jit(step, donate_argnums=0, out_shardings=out_shardings)
         return self._programs[key], run
 
 
 class Evaluation:
-    """A jitted evaluation step. `lower` and `trace` are the jitted function's."""
+    """A jitted evaluation step."""
 
-    def __init__(self, evaluate: Callable[[TrainState, Any], Metrics], faults: Faults) -> None:
-        self._program, self._faults = jax.jit(evaluate), faults
-        self.lower, self.trace = self._program.lower, self._program.trace
+    def __init__(self, model: Module, evaluate: Callable[..., Metrics], faults: Faults) -> None:
+        self._model, self._faults = model, faults
+        self._program = functools.cache(lambda split: jax.jit(functools.partial(evaluate, split)))
 
     def __call__(self, run: TrainState, batch: Any) -> Metrics:
+        program = self._prepare(run, batch)
         self._faults.report(run)
         batch = snapshot(batch)
-        metrics = self._program(run, batch)
+        metrics = program(run, batch)
         self._faults.note(metrics, batch)
         return metrics
+
+    def trace(self, run: TrainState, batch: Any) -> Any:
+        """The traced step. The run and the batch may be abstract."""
+        return self._prepare(run, batch).trace(run, batch)
+
+    def lower(self, run: TrainState, batch: Any) -> Any:
+        """The lowered step. The run and the batch may be abstract."""
+        return self.trace(run, batch).lower()
+
+    def _prepare(self, run: TrainState, batch: Any) -> Any:
+        if not isinstance(run, TrainState):
+            check_run(run)
+        return self._program(placement.split_of(self._model, run.params, batch))
 
 
 def check_run(run: TrainState) -> None:

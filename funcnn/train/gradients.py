@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding
 
 from funcnn.core import Module, module
 from funcnn.core.paths import Tree, flatten, nest
+from funcnn.core.split import Split
 from funcnn.fp8.arithmetic import gradients_of, probes_of, with_probes
 from funcnn.fp8.tensor import dequantize
 from funcnn.train import placement
@@ -37,7 +37,7 @@ class Passes:
         learned: `params`, with None for each frozen leaf.
         scale: What the backward pass multiplies the loss by, if anything.
         places: The sharding of each parameter, on a mesh.
-        rows: How the batch is split, if it is.
+        split: How the batch is split, if it is.
         used: The names of the parameters that the backward passes so far have reached.
     """
 
@@ -47,13 +47,13 @@ class Passes:
     learned: Tree
     scale: Any
     places: Any
-    rows: NamedSharding | None
+    split: Split | None
     used: set[str] = field(default_factory=set)
 
     def forward(self, probes: Tree, state: Tree, rng: Any, batch: Any) -> tuple[Metrics, tuple[Tree, Array]]:
         """The metrics, the new buffers and whether a check failed, as a function of `probes_of(learned)`."""
         params = overlay(self.params, with_probes(self.learned, probes))
-        with placement.fsdp_context(self.places, self.rows, batch):
+        with placement.within(self.split, batch):
             (metrics, failed), written = module.run(
                 self.model,
                 params,

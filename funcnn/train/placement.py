@@ -8,15 +8,11 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import DictKey, KeyPath
 
+from funcnn.core import Module
+from funcnn.core.node import roles_of
 from funcnn.core.paths import Tree, flatten
-from funcnn.core.placement import batch_split, put
-
-
-def sharding_of(leaf: Any) -> Sharding | None:
-    """The placement that an array, or an abstract one, is committed to."""
-    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "committed", True):
-        return None
-    return getattr(leaf, "sharding", None)
+from funcnn.core.placement import put, sharding_of
+from funcnn.core.split import Split, axes_in, observed, splitting
 
 
 def home(tree: Any) -> Sharding | None:
@@ -64,20 +60,16 @@ def placed(grads: Any, places: Any) -> Any:
     )
 
 
-def batch_rows(batch: Any) -> NamedSharding | None:
-    """How the first dimension of a batch is split over devices, if it is."""
-    for sharding in map(sharding_of, jax.tree.leaves(batch)):
-        if isinstance(sharding, NamedSharding) and sharding.spec and sharding.spec[0] is not None:
-            return NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
-    return None
+def split_of(model: Module, params: Any, batch: Any) -> Split | None:
+    """How a step's batch is split. Layers are held to it if it splits the sequence, or shares an axis with a weight."""
+    split = observed(batch, roles_of(model))
+    if split is None:
+        return None
+    places = [at for at in map(sharding_of, jax.tree.leaves(params)) if isinstance(at, NamedSharding)]
+    shared = any(axis in split.batch for at in places for axis in axes_in(at.spec))
+    return split._replace(held=shared or split.context is not None)
 
 
-def fsdp_context(places: Any, rows: NamedSharding | None, batch: Any) -> AbstractContextManager[Any]:
-    """Keeps activations split as the batch is, when a parameter is split over one of the same mesh axes."""
-
-    def axes(sharding: NamedSharding | None) -> set[str]:
-        return set(jax.tree.leaves(tuple(sharding.spec))) if sharding else set()
-
-    size = next((leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.ndim), 0)
-    shared = size and any(axes(place) & axes(rows) for place in jax.tree.leaves(places))
-    return batch_split(rows if shared else None, size)
+def within(split: Split | None, batch: Any) -> AbstractContextManager[Any]:
+    """The context of a step's call of the model on `batch`."""
+    return splitting(split and split.fitted(batch))

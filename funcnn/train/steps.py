@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import NamedSharding
 
 from funcnn.core import Module
 from funcnn.core.slots import slots
+from funcnn.core.split import Split
 from funcnn.fp8.rounding import scramble
 from funcnn.ops.guard import updated_if
-from funcnn.train import accumulation, scaling
-from funcnn.train.compiled import Evaluation, Step, check_run
+from funcnn.train import accumulation, placement, scaling
+from funcnn.train.compiled import Evaluation, Step
 from funcnn.train.faults import Faults
 from funcnn.train.gradients import Passes
 from funcnn.train.objective import Loss, Metrics, measured, spoiled_if
@@ -63,14 +63,12 @@ def train_step(
     if loss_scale not in (None, "dynamic") and not is_number:
         raise ValueError(f'loss_scale must be None, "dynamic" or a positive number, got {loss_scale!r}.')
 
-    def step(
-        places: Any, rows: NamedSharding | None, run: TrainState, batch: Any
-    ) -> tuple[TrainState, Metrics]:
+    def step(places: Any, split: Split | None, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         learned = trainable(model, run.params)
         if not jax.tree.leaves(learned):
             raise ValueError(f"this {type(model).__name__} has no parameter to train: all are frozen.")
         scale = run.scaler["scale"] if loss_scale == "dynamic" else loss_scale
-        passes = Passes(model, loss, run.params, learned, scale, places, rows)
+        passes = Passes(model, loss, run.params, learned, scale, places, split)
         if accumulate == 1 and weight is None:
             grads, metrics, state = passes.whole(run.state, _step_key(run), batch)
         else:
@@ -103,7 +101,7 @@ def train_step(
     dynamic = loss_scale == "dynamic"
     watched = ("loss",) if dynamic else ("loss", "grad_norm")
     consequence = "That step changed nothing, and this call did not use up its run."
-    return Step(step, Faults(forward, watched, consequence, warn=not dynamic))
+    return Step(model, step, Faults(forward, watched, consequence, warn=not dynamic))
 
 
 def eval_step(model: Module, loss: Loss) -> Evaluation:
@@ -114,15 +112,17 @@ def eval_step(model: Module, loss: Loss) -> Evaluation:
     """
     _check(model, loss)
 
-    def evaluate(run: TrainState, batch: Any) -> Metrics:
-        check_run(run)
+    def evaluate(split: Split | None, run: TrainState, batch: Any) -> Metrics:
         rng = None if run.rng is None else jax.random.fold_in(_step_key(run), _fingerprint(batch))
-        metrics, failed = model.apply(
-            run.params, batch, state=run.state, rng=rng, method=partial(measured, loss)
-        )
+        with placement.within(split, batch):
+            metrics, failed = model.apply(
+                run.params, batch, state=run.state, rng=rng, method=partial(measured, loss)
+            )
         return spoiled_if(failed, metrics)
 
-    return Evaluation(evaluate, Faults(evaluate, ("loss",), "Its loss was NaN.", warn=False))
+    return Evaluation(
+        model, evaluate, Faults(partial(evaluate, None), ("loss",), "Its loss was NaN.", warn=False)
+    )
 
 
 def _only_if(condition: Array, compute: Callable[[], Any], old: Any) -> Any:

@@ -13,7 +13,7 @@ from funcnn.sharding.meshes import auto_twin, named
 from funcnn.sharding.styles import Style
 
 
-def tensor_parallel(model: Pretrained, mesh: Mesh) -> Module:
+def tensor_parallel(model: Pretrained, mesh: Mesh, axis: str) -> Module:
     """The model with the weights split that its plan splits. XLA adds whatever communication that needs."""
     _, module = model.origin()
     plan, experts = (getattr(module, name, None) or {} for name in ("tp_plan", "ep_plan"))
@@ -33,12 +33,11 @@ def tensor_parallel(model: Pretrained, mesh: Mesh) -> Module:
 
     # Experts are most of such a model's weights, and are stacked along their first dimension.
     stacked = [glob for glob, style in experts.items() if style == "grouped_gemm"]
-    placement = named(auto_twin(mesh), ("model",))
+    placement = named(auto_twin(mesh), (axis,))
     swaps = {
         id(leaf): leaf.with_(placement=placement)
         for name, layer in layers.items()
         for key, leaf in own_leaves(layer)
-        if any(matches(f"{name}.{key}", glob) for glob in stacked)
-        and leaf.shape[0] % mesh.shape["model"] == 0
+        if any(matches(f"{name}.{key}", glob) for glob in stacked) and leaf.shape[0] % mesh.shape[axis] == 0
     }
-    return swap_leaves(parallelize(model, mesh, styles), swaps)
+    return swap_leaves(parallelize(model, mesh, styles, axis=axis), swaps)
