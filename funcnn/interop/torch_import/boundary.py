@@ -93,7 +93,8 @@ def _restored(kind: Kind, fields: dict[str, Any]) -> Any:
     if issubclass(kind.cls, tuple):
         return kind.cls(fields.values())
     if issubclass(kind.cls, dict):
-        return kind.cls(**fields) if dataclasses.is_dataclass(kind.cls) else kind.cls(fields)
+        by_name = dataclasses.is_dataclass(kind.cls)
+        return kind.cls(**fields) if by_name else kind.cls(fields)
     instance = kind.cls.__new__(kind.cls)
     vars(instance).update(fields)
     return instance

@@ -139,7 +139,11 @@ class Forking:
         jaxpr, shapes = jax.make_jaxpr(side, return_shape=True)()
         outline = jax.tree.structure(shapes)
         return _Path(
-            lambda: outline.unflatten(jaxpr_as_fun(jaxpr)()), shapes[0], cells, list(shapes[2]), captured
+            lambda: jax.tree.unflatten(outline, jaxpr_as_fun(jaxpr)()),
+            shapes[0],
+            cells,
+            list(shapes[2]),
+            captured,
         )
 
     def _join(self, condition: Array, sides: dict[bool, _Path], line: str) -> Any:

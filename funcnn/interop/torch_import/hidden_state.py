@@ -96,7 +96,7 @@ def _names_a_generator(frame: FrameType) -> bool:
     if frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names | {"numpy"}:
         return False
     for name in frame.f_code.co_names:
-        value = frame.f_globals.get(name)
+        value: Any = frame.f_globals.get(name)
         method_of = value.__self__ if hasattr(type(value), "__self__") else None
         if name in ("random", "manual_seed") or value is random or value is np.random:
             return True
@@ -157,7 +157,7 @@ def _refuse_memory(
     """Runs on what the first run left, as PyTorch's second call would. Caches and records pass."""
 
     def refused(part: Part, name: str) -> TracingError:
-        where = ".".join(filter(None, (part.blueprint and part.blueprint.name, name)))
+        where = ".".join(filter(None, (part.blueprint.name if part.blueprint else "", name)))
         return refusal(
             f"forward changes the attribute {where!r} and a later call depends on it, but a model keeps nothing "
             "between calls.",

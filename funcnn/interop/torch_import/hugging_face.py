@@ -97,6 +97,7 @@ def draws_in_vain(frame: FrameType) -> bool:
 def skippable(call: Call, part: Any, layer: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a layer. Where LayerDrop skips it, its input comes back and its buffers stay as they were."""
     skip, call.skip = call.skip, None
+    assert skip is not None
     hidden = args[0] if args else kwargs["hidden_states"]
     before = array_of(hidden)
     buffers = [(tensor, array_of(tensor)) for each in part.walk() for _, tensor in each.buffers.values()]

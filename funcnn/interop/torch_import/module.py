@@ -58,6 +58,8 @@ class Imported(Module):
     Its settings, such as `config`, read as attributes, and its other methods are called as `forward` is.
     """
 
+    _torch: Blueprint
+
     def __init__(self, blueprint: Blueprint, members: Mapping[str, Any]) -> None:
         vars(self).update(members, _torch=blueprint)
 

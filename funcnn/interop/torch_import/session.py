@@ -208,7 +208,8 @@ class Session(StandIns):
 
 def _uncaptured(module: Module) -> tuple[Module, bool]:
     """The module without `capture`'s marks, which would record a `Handoff`'s result, and whether it had any."""
-    changes, captured = {}, module._fn_mode.captured
+    changes: dict[str, Any] = {}
+    captured = module._fn_mode.captured
     if isinstance(module, Wrapper):
         changes["module"], inner = _uncaptured(vars(module)["module"])
         captured |= inner

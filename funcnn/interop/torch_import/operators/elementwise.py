@@ -60,7 +60,7 @@ def mul(x: Array, y: Array) -> Array:
 def _divisor(x: Any, y: Any) -> Any:
     """`y`, checked: integers have no infinity."""
     if not is_float(x) and not is_float(y):
-        values = y if isinstance(y, Array) else np.asarray(y)
+        values: Any = y if isinstance(y, Array) else np.asarray(y)
         refuse_values(values, values == 0, ValueError, "an integer was divided by {}.")
     return y
 
@@ -104,7 +104,6 @@ def sign(x: Array) -> Array:
 
 
 rule(aten.sgn)(sign)
-rule(aten.copysign, promote=True)(lambda x, y: jnp.where(jnp.signbit(y), -1, 1) * absolute(x))
 rule(aten.fmax, promote=True)(lambda x, y: jnp.where((x >= y) | jnp.isnan(y), x, y))
 rule(aten.fmin, promote=True)(lambda x, y: jnp.where((x <= y) | jnp.isnan(y), x, y))
 
@@ -131,6 +130,9 @@ def angle(x: Array) -> Array:
 def absolute(x: Array) -> Array:
     # At 0 the gradient is 0, where that of `jnp.abs` is 1.
     return jnp.where(x == 0, 0, jnp.abs(x)) if jnp.issubdtype(x.dtype, jnp.floating) else jnp.abs(x)
+
+
+rule(aten.copysign, promote=True)(lambda x, y: jnp.where(jnp.signbit(y), -1, 1) * absolute(x))
 
 
 @rule(aten.round)

@@ -125,7 +125,7 @@ def _reflected(a: Array, scales: Array, x: Array, inverse: bool = False) -> Arra
 
 @rule(aten.linalg_householder_product)
 def householder_product(a: Array, scales: Array) -> Array:
-    return _reflected(a, scales, jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape))
+    return _reflected(a, scales, jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape))
 
 
 @rule(aten.ormqr)

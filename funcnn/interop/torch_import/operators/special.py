@@ -19,7 +19,7 @@ from funcnn.interop.torch_import.registry import aten, rule
 def _erfcx(x: Array) -> Array:
     # From 9 on, `erfc` underflows in float32, and the asymptotic series has converged.
     near, far = jnp.where(x > 9, 0, x), jnp.where(x > 9, x, 9)
-    series = 1.0
+    series = jnp.ones_like(far)
     for term in range(23, 0, -2):
         series = 1 - series * term / (2 * far * far)
     return jnp.where(x > 9, series / (far * jnp.pi**0.5), jnp.exp(near * near) * lax.erfc(near))
