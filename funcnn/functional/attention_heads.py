@@ -11,7 +11,8 @@ from funcnn.core.precision import accumulator, floating
 from funcnn.functional.attention import mask_array, scaled_dot_product_attention
 from funcnn.functional.dropout import dropout
 from funcnn.functional.linear import check_features, linear
-from funcnn.ops.attention import additive, product
+from funcnn.ops.attention import product
+from funcnn.ops.attention_masks import additive
 
 
 def multi_head_attention_forward(

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,37 +10,41 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from funcnn.core.precision import accumulator, product_precision
+from funcnn.ops.attention_masks import (
+    Index,
+    Masks,
+    Settings,
+    additive,
+    band,
+    cut,
+    stacked,
+    tile_size,
+    unstacked,
+    visible,
+    whole_tiles,
+)
 from funcnn.ops.dispatch import kernel
 from funcnn.ops.dropout import dropout, keep_mask
 
 # With more queries and keys than this, the backward pass recomputes the weights, one block at a time.
 LONGEST_KEPT = 512
-# Queries in a block, of a short and of a long input. Smaller blocks skip more keys, but their products run slower.
-SHORT_BLOCK, BLOCK = 128, 256
-# Causal queries are split into at most this many spans. Each is compiled apart, for its own number of keys.
+# The most queries and keys in a tile of a long input. Dropout draws for each tile.
+TILE = 256, 256
+# A short causal input is split into at most this many spans of queries, each with its own number of keys.
 SPANS = 4
+# The queries in a span. Smaller ones skip more keys, but their products run slower.
+SHORT_BLOCK = 128
 # Names what a recomputed block keeps all the same: a few numbers a query, which save a product and two reductions.
 _KEPT = "funcnn_attention_row"
 
 Product = Callable[[Array, Array, bool], Array]
 
 
-class Settings(NamedTuple):
-    """The static arguments of one attention. If `grouped`, neighbouring query heads share a key head."""
-
-    scale: float
-    causal: bool
-    dropout_p: float
-    grouped: bool
-
-
 @kernel
-def attention(
-    q: Array, k: Array, v: Array, mask: Array | None, rng: Array | None, *, settings: Settings
-) -> Array:
-    """Attention of `(..., heads, L, E)` queries. `mask` has at least two dimensions, and `rng` is for dropout."""
+def attention(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, *, settings: Settings) -> Array:
+    """Attention of `(..., heads, L, E)` queries. `rng` is for dropout."""
     if not settings.grouped:
-        return broadcast_attention(q, k, v, mask, rng, settings=settings)
+        return broadcast_attention(q, k, v, masks, rng, settings=settings)
     groups = math.lcm(k.shape[-3], v.shape[-3])
 
     # The queries that share a key get a dimension of their own, so that keys and values are not repeated.
@@ -52,57 +54,23 @@ def attention(
         return x.reshape(*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:])
 
     k, v = (x if x.shape[-3] in (1, groups) else jnp.repeat(x, groups // x.shape[-3], -3) for x in (k, v))
-    y = broadcast_attention(*jax.tree.map(split, (q, k, v, mask)), rng, settings=settings)
+    y = broadcast_attention(*jax.tree.map(split, (q, k, v, masks)), rng, settings=settings)
     return lax.collapse(y, -4, -2)
 
 
 @kernel
 @partial(jax.jit, static_argnames="settings")
 def broadcast_attention(
-    q: Array, k: Array, v: Array, mask: Array | None, rng: Array | None, *, settings: Settings
+    q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, *, settings: Settings
 ) -> Array:
     """`attention` of arrays whose leading dimensions broadcast."""
     if q.shape[-2] == 0 or k.shape[-2] == 0:
         return product(product(q, k, True), v, False).astype(v.dtype)
+    if is_long(q, k):
+        return _in_turn(q, k, v, masks, rng, settings)
     # Dropout draws for each span, so all forms must then take the same ones.
-    ranges = spans(q, k, settings) if is_long(q, k) or rng is not None else [(0, q.shape[-2])]
-    return over_spans(ranges, product, q, k, v, mask, rng, settings)
-
-
-def _block(
-    multiply: Product,
-    k: Array,
-    v: Array,
-    rng: Array | None,
-    settings: Settings,
-    q: Array,
-    mask: Array | None,
-    start: Array | int,
-) -> Array:
-    """Attention of the queries from position `start` on."""
-    dtype = accumulator(q.dtype)
-    # Half-precision queries would be rounded again by the scale.
-    scores = (
-        multiply(q * settings.scale, k, True) if q.dtype == dtype else multiply(q, k, True) * settings.scale
-    )
-    bias, blind = None, None
-    if settings.causal:
-        bias = additive(jnp.arange(k.shape[-2]) <= start + jnp.arange(q.shape[-2])[:, None], dtype)
-    if mask is not None:
-        bias = additive(mask, dtype) if bias is None else additive(mask, dtype) + bias
-        # A query that sees no key gives zeros, where its softmax would be NaN.
-        blind = (bias == -jnp.inf).all(-1, keepdims=True)
-        bias = jnp.where(blind, 0, bias)
-    if bias is not None:
-        scores = scores + bias
-    weights = jnp.exp(scores - checkpoint_name(lax.stop_gradient(scores).max(-1, keepdims=True), _KEPT))
-    total = checkpoint_name(weights.sum(-1, keepdims=True), _KEPT)
-    if rng is not None:
-        keep = keep_mask(jax.random.fold_in(rng, start), settings.dropout_p, weights.shape)
-        weights = dropout(weights, keep, settings.dropout_p)
-    # Dividing the output, not the weights, saves a pass over the weights in each direction.
-    y = checkpoint_name(multiply(weights.astype(v.dtype), v, False), _KEPT) / total
-    return (y if blind is None else jnp.where(blind, 0, y)).astype(v.dtype)
+    ranges = [(0, q.shape[-2])] if rng is None else spans(q, masks, settings)
+    return over_spans(ranges, product, q, k, v, masks, rng, settings)
 
 
 def product(a: Array, b: Array, transposed: bool) -> Array:
@@ -113,9 +81,53 @@ def product(a: Array, b: Array, transposed: bool) -> Array:
     )
 
 
-def additive(mask: Array, dtype: jnp.dtype) -> Array:
-    """A mask as a term of the scores."""
-    return (jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else mask).astype(dtype)
+def capped(scores: Array, settings: Settings) -> Array:
+    """The scores, squashed to within the soft cap."""
+    return scores if settings.softcap is None else jnp.tanh(scores / settings.softcap) * settings.softcap
+
+
+def mask_term(masks: Masks, settings: Settings, corner: tuple[Index, Index], scores: Array) -> Array | None:
+    """What the masks add to the scores that start at `corner`."""
+    terms = visible(masks, settings, corner, scores.shape), masks.bias
+    given = [additive(term, scores.dtype) for term in terms if term is not None]
+    return sum(given[1:], given[0]) if given else None
+
+
+def kept(rng: Array, settings: Settings, corner: tuple[Index, Index], shape: tuple[int, ...]) -> Array:
+    """The weights that dropout keeps, of those that start at `corner`."""
+    return keep_mask(
+        jax.random.fold_in(jax.random.fold_in(rng, corner[0]), corner[1]), settings.dropout_p, shape
+    )
+
+
+def _block(
+    multiply: Product,
+    q: Array,
+    k: Array,
+    v: Array,
+    masks: Masks,
+    draw: Callable[[tuple[int, ...]], Array] | None,
+    settings: Settings,
+    corner: tuple[Index, Index],
+) -> Array:
+    """Attention of the queries and keys that start at `corner`. `draw` gives dropout's mask of a shape."""
+    # Half-precision queries would be rounded again by the scale.
+    wide = q.dtype == accumulator(q.dtype)
+    scores = multiply(q * settings.scale, k, True) if wide else multiply(q, k, True) * settings.scale
+    scores, blind = capped(scores, settings), None
+    if (bias := mask_term(masks, settings, corner, scores)) is not None:
+        if jax.tree.leaves(masks) or settings.window:
+            # A query that sees no key gives zeros, where its softmax would be NaN.
+            blind = (bias == -jnp.inf).all(-1, keepdims=True)
+            bias = jnp.where(blind, 0, bias)
+        scores = scores + bias
+    weights = jnp.exp(scores - checkpoint_name(lax.stop_gradient(scores).max(-1, keepdims=True), _KEPT))
+    total = checkpoint_name(weights.sum(-1, keepdims=True), _KEPT)
+    if draw is not None:
+        weights = dropout(weights, draw(weights.shape), settings.dropout_p)
+    # Dividing the output, not the weights, saves a pass over the weights in each direction.
+    y = checkpoint_name(multiply(weights.astype(v.dtype), v, False), _KEPT) / total
+    return (y if blind is None else jnp.where(blind, 0, y)).astype(v.dtype)
 
 
 def is_long(q: Array, k: Array) -> bool:
@@ -123,15 +135,11 @@ def is_long(q: Array, k: Array) -> bool:
     return min(q.shape[-2], k.shape[-2]) > LONGEST_KEPT
 
 
-def spans(q: Array, k: Array, settings: Settings) -> list[tuple[int, int]]:
-    """Ranges of queries. Of a long input, each is a whole number of blocks or less than one."""
-    length, count = q.shape[-2], SPANS if settings.causal else 1
-    if is_long(q, k):
-        edges = sorted({length // BLOCK * index // count * BLOCK for index in range(count + 1)} | {length})
-    else:
-        count = min(count, -(-length // SHORT_BLOCK))
-        edges = [length * index // count for index in range(count + 1)]
-    return list(pairwise(edges))
+def spans(q: Array, masks: Masks, settings: Settings) -> list[tuple[int, int]]:
+    """Ranges of the queries of a short input."""
+    length = q.shape[-2]
+    count = min(SPANS, -(-length // SHORT_BLOCK)) if settings.causal and masks.offset is None else 1
+    return [(length * index // count, length * (index + 1) // count) for index in range(count)]
 
 
 def over_spans(
@@ -140,38 +148,53 @@ def over_spans(
     q: Array,
     k: Array,
     v: Array,
-    mask: Array | None,
+    masks: Masks,
     rng: Array | None,
     settings: Settings,
 ) -> Array:
     """Attention of each range of queries, in any order, to only the keys that it may see."""
     outputs = {}
     for start, stop in ranges:
-        seen = slice(0, stop if settings.causal else None)
-        part = mask
-        if part is not None:
-            part = (part if part.shape[-2] == 1 else part[..., start:stop, :])[..., seen]
-        block = partial(_block, multiply, k[..., seen, :], v[..., seen, :], rng, settings)
-        run = partial(_in_turn, block) if is_long(q, k) else block
-        outputs[start] = run(q[..., start:stop, :], part, start)
+        end = min(stop, k.shape[-2]) if settings.causal and masks.offset is None else k.shape[-2]
+        first, width = _near(masks, settings, start, stop - start, end, 1)
+        queries, part = cut((q, masks), start, stop - start)
+        keys, values = cut((k, v), first, width)
+        draw = None if rng is None else partial(kept, rng, settings, (start, 0))
+        part = cut(part, first, width, -1)
+        outputs[start] = _block(multiply, queries, keys, values, part, draw, settings, (start, first))
     return jnp.concatenate([outputs[start] for start in sorted(outputs)], axis=-2)
 
 
-def _in_turn(block: Callable[..., Array], q: Array, mask: Array | None, start: int) -> Array:
-    """Runs `block` on one block of queries after another, and keeps none of their weights."""
-    length = q.shape[-2]
-    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
-    if length <= BLOCK:
-        return jax.checkpoint(block, policy=policy)(q, mask, start)
+def _near(
+    masks: Masks, settings: Settings, start: Index, queries: int, keys: int, step: int
+) -> tuple[Index, int]:
+    """The first and the number of some keys that include the queries' windows. Both are multiples of `step`."""
+    width = band(settings, queries)
+    if settings.window is None or width is None or (width := -(-(width + step - 1) // step) * step) >= keys:
+        return 0, keys
+    first = (masks.shift + start - settings.window + 1) // step * step
+    return min(max(first, 0), keys - width) if isinstance(first, int) else first.clip(0, keys - width), width
 
-    def stacked(x: Array) -> Array:
-        return jnp.moveaxis(x.reshape(*x.shape[:-2], length // BLOCK, BLOCK, x.shape[-1]), -3, 0)
 
-    @partial(jax.checkpoint, prevent_cse=False, policy=policy)
-    def step(item: tuple[Array, Array | None, Array]) -> Array:
-        queries, rows, first = item
-        return block(queries, mask if rows is None else rows, first)
+def _in_turn(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, settings: Settings) -> Array:
+    """Takes one block of queries after another, and keeps none of their weights."""
+    length, rows, columns = q.shape[-2], tile_size(q.shape[-2], TILE[0]), tile_size(k.shape[-2], TILE[1])
+    q, k, v, masks = whole_tiles(q, k, v, masks, (rows, columns))
 
-    rows = None if mask is None or mask.shape[-2] == 1 else stacked(mask)
-    y = jnp.moveaxis(lax.map(step, (stacked(q), rows, jnp.arange(start, start + length, BLOCK))), 0, -3)
-    return lax.collapse(y, -3, -1)
+    @partial(jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_KEPT))
+    def step(item: tuple[Array, Masks, Array]) -> Array:
+        queries, own, start = item
+        first, width = _near(masks, settings, start, rows, k.shape[-2], columns)
+        part = Masks(*(whole if x is None else x for x, whole in zip(own, masks, strict=True)))
+
+        def draw(rng: Array, shape: tuple[int, ...]) -> Array:
+            tiles = jax.vmap(
+                lambda column: kept(rng, settings, (start, column), (*shape[:-1], columns)), 0, -2
+            )
+            return tiles(first + jnp.arange(0, width, columns)).reshape(shape)
+
+        arrays = queries, *cut((k, v), first, width), cut(part, first, width, -1)
+        return _block(product, *arrays, None if rng is None else partial(draw, rng), settings, (start, first))
+
+    by_query = jax.tree.map(lambda x: None if x.shape[-2] == 1 else stacked(x, rows), masks)
+    return unstacked(lax.map(step, (stacked(q, rows), by_query, jnp.arange(0, q.shape[-2], rows))), length)

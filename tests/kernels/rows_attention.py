@@ -21,11 +21,21 @@ def padded(q, k, v):
     return causal(q, k, v, np.arange(k.shape[2]) > 2, dropout_p=0.25, rng=jax.random.key(0))
 
 
+def packed(q, k, v, bias):
+    ids = np.arange(q.shape[2]) // 200
+    return causal(
+        q, k, v, bias, dropout_p=0.25, rng=jax.random.key(0), segment_ids=ids, window=50, softcap=2.0
+    )
+
+
 ROWS = [
     Row("attention with a bias", attend, [*shapes(5), (5, 5)]),
     branch("attention, spans", causal, shapes(130)),
     branch("attention, spans with padding and dropout", padded, shapes(130)),
     branch("attention, half", causal, shapes(5), dtype="bfloat16", tol=0.02),
+    Row("attention, tiles", causal, shapes(520)),
+    branch("attention, tiles with every option", packed, [*shapes(801), (801, 801)]),
+    *(Row(f"attention, {name} tiles", causal, shapes(520), platform=name) for name in ("cuda", "tpu")),
     cuda("attention, cuDNN", causal, shapes(4, 8)),
     cuda("attention, cuDNN without a gradient", causal, shapes(5, 8)),
 ]

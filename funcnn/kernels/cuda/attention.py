@@ -16,7 +16,9 @@ from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from funcnn.ops.attention import Settings, attention
+from funcnn.kernels import attention_tiles
+from funcnn.ops.attention import attention
+from funcnn.ops.attention_masks import Masks, Settings
 
 
 @cache
@@ -29,10 +31,13 @@ def available() -> bool:
     return all(float(device.compute_capability) >= 8 for device in devices)
 
 
-def _applies(
-    q: Array, k: Array, v: Array, mask: Array | None, rng: Array | None, *, settings: Settings
-) -> bool:
-    if q.dtype not in (jnp.float16, jnp.bfloat16) or mask is not None or rng is not None:
+def _applies(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, *, settings: Settings) -> bool:
+    if (
+        q.dtype not in (jnp.float16, jnp.bfloat16)
+        or jax.tree.leaves((masks, rng))
+        or settings.window
+        or settings.softcap
+    ):
         return False
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape:
         return False
@@ -142,3 +147,4 @@ def _backward(saved: Any, g: Array, *arrays: Any, settings: Settings) -> Any:
 
 attention.register("cuda", forward=_forward, keep=_keep, backward=_backward, when=_trains, exportable=False)
 attention.register("cuda", forward=_forward, when=_applies, exportable=False)
+attention_tiles.register("cuda", attention_tiles.Products((1024, 1024)))

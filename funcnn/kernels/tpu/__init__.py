@@ -1,1 +1,3 @@
-"""Forms for TPUs. There are none: XLA compiles the plain functions."""
+"""Forms for TPUs."""
+
+from funcnn.kernels.tpu import attention  # noqa: F401
