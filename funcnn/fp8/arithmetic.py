@@ -21,7 +21,7 @@ from funcnn.fp8.tensor import ScalingTensor, dequantize, encode, is_scaled
 class _Watched(ScalingTensor):
     """A tensor that hands the gradient of its decoded array to `probe`.
 
-    The uses of a tied weight then add up in float32; cotangents of `value` and `scale` could not be added.
+    The uses of a tied weight then add up in the probe's dtype; cotangents of `value` and `scale` could not be added.
     """
 
     probe: Array
@@ -36,11 +36,14 @@ def _watch(array: Array, probe: Array) -> Array:
     return array
 
 
-_watch.defjvps(None, lambda tangent, *_: tangent)
+_watch.defjvps(None, lambda tangent, *_: tangent.astype(jnp.float32))
 
 
 def _probe(leaf: Any) -> Any:
-    return jnp.zeros_like(leaf.value, jnp.float32) if is_scaled(leaf) else leaf
+    if not is_scaled(leaf):
+        return leaf
+    # A Scan's backward loop holds the gradient of every layer before any is rounded to e4m3.
+    return jnp.zeros_like(leaf.value, jnp.bfloat16 if leaf.scale.ndim else jnp.float32)
 
 
 def _watched(leaf: Any, probe: Array) -> Any:

@@ -17,6 +17,7 @@ from funcnn.fp8.arithmetic import probes_of
 from funcnn.fp8.tensor import is_scaled
 from funcnn.train import placement
 from funcnn.train.gradients import Outcome, Passes
+from funcnn.train.layerwise import by_layers, scaled_stacks
 from funcnn.train.objective import spoiled_if, widen
 from funcnn.train.reductions import Reductions
 
@@ -50,7 +51,13 @@ def accumulated(
     scale = 1 if passes.scale is None else passes.scale
     slopes = jax.grad(lambda parts: scale * reductions.finish(parts)["loss"], allow_int=True)(ahead)
 
-    def add(total: Tree, index: Array, *inputs: Any) -> Any:
+    def add(total: Tree, *inputs: Any) -> Any:
+        total, rest = by_layers(
+            lambda total: added(total, *inputs), total, scaled_stacks(passes.model, total)
+        )
+        return total, *rest
+
+    def added(total: Tree, index: Array, *inputs: Any) -> Any:
         def objective(probes: Tree) -> tuple[Array, Any]:
             parts, rest = reductions.parts(probes, *inputs)
             terms = ((widen(parts[i]) * slopes[i][index]).sum() / scale for i in reductions.in_loss)
@@ -59,7 +66,7 @@ def accumulated(
         grads, (parts, rest) = passes.backward(objective)
         if weight is not None:
             grads = _unless(shares[index] == 0, grads)
-        return fp8.accumulate(total, grads), parts, rest
+        return fp8.accumulate(total, grads), (parts, rest)
 
     zeros = placement.placed(jax.tree.map(_empty_sum, passes.learned, is_leaf=is_scaled), passes.places)
     total, parts, state, failed = in_turn(passes.model, add, zeros, state, rng, microbatches)

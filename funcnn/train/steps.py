@@ -21,6 +21,7 @@ from funcnn.train import accumulation, placement, scaling
 from funcnn.train.compiled import Evaluation, Step
 from funcnn.train.faults import Faults
 from funcnn.train.gradients import Passes
+from funcnn.train.layerwise import by_layers, scaled_stacks
 from funcnn.train.objective import Loss, Metrics, measured, spoiled_if
 from funcnn.train.state import TrainState, check_optimizer, trainable
 from funcnn.train.update import global_norm, update
@@ -64,6 +65,12 @@ def train_step(
         raise ValueError(f'loss_scale must be None, "dynamic" or a positive number, got {loss_scale!r}.')
 
     def step(places: Any, split: Split | None, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        stacks = scaled_stacks(model, run)
+        return by_layers(partial(advance, places, split, batch, bool(stacks)), run, stacks)
+
+    def advance(
+        places: Any, split: Split | None, batch: Any, looped: bool, run: TrainState
+    ) -> tuple[TrainState, Metrics]:
         learned = trainable(model, run.params)
         if not jax.tree.leaves(learned):
             raise ValueError(f"this {type(model).__name__} has no parameter to train: all are frozen.")
@@ -81,6 +88,7 @@ def train_step(
             finite,
             lambda: (update(model, opt, run, learned, grads, passes.used, metrics["loss"]), state),
             ((run.params, run.opt_state), run.state),
+            looped,
         )
         after = replace(run, params=params, state=state, opt_state=opt_state)
         if scale is not None:
@@ -125,8 +133,10 @@ def eval_step(model: Module, loss: Loss) -> Evaluation:
     )
 
 
-def _only_if(condition: Array, compute: Callable[[], Any], old: Any) -> Any:
+def _only_if(condition: Array, compute: Callable[[], Any], old: Any, looped: bool) -> Any:
     """`compute()` if `condition` holds, and otherwise `old`, a tree of the same arrays."""
+    if looped:  # `by_layers` cannot look into a branch.
+        return jax.tree.map(partial(jnp.where, condition), compute(), old)
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
     new = partial(jax.core.eval_jaxpr, traced.jaxpr)
     leaves = updated_if(condition, jax.tree.leaves(old), list(traced.consts), update=new)

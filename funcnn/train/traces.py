@@ -1,7 +1,7 @@
 """The loss function as a flat list of equations, for a microbatch and for the whole batch."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ class Trace:
         varying: Those, and the random ones: all that differs from one microbatch to the next.
         from_model: The values that need more than the batch: a parameter, a buffer or a key.
     """
+
+    # The primitives that are inlined, and the parameter that holds the body of each.
+    calls: ClassVar = {"jit": "jaxpr"}
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], rng: Any, batch: Any) -> None:
         closed, self.results = jax.make_jaxpr(function, return_shape=True)(*args, rng, batch)
@@ -40,8 +43,8 @@ class Trace:
             return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name == "jit":
-                inner = eqn.params["jaxpr"]
+            if eqn.primitive.name in self.calls:
+                inner = eqn.params[self.calls[eqn.primitive.name]]
                 consts = [Var(var.aval) for var in inner.jaxpr.constvars]
                 self.consts |= zip(consts, inner.consts, strict=True)
                 given = zip(

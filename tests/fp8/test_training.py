@@ -71,6 +71,39 @@ def test_a_scanned_model_learns_with_clipping_and_a_frozen_layer():
     assert run.opt_state[1].moments["exp_avg"]["fc1"] == {"weight": None, "bias": None}
 
 
+def test_a_scan_keeps_the_saving_of_low_memory():
+    model = fn.Scan(convert(MLP(128, 512), weight_dtype=jnp.float16), 16)
+    opt = optax.chain(optax.clip_by_global_norm(1.0), fp8.adamw())
+    run = jax.eval_shape(lambda: fn.TrainState.create(model.init(KEY), opt))
+    memory = fn.train_step(model, mse, opt).lower(run, (normal(4, 128),) * 2).compile().memory_analysis()
+    # Float32 holds 16 bytes a parameter.
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 11 * 16 * 2 * 128 * 512
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_updating_a_stack_by_layers_changes_no_value(accumulate):
+    model, opt = fn.Scan(LEAN, 3), optax.chain(optax.clip_by_global_norm(0.1), fp8.adamw(0.01))
+
+    @jax.jit
+    def whole(params, opt_state, step):
+        def gradient(rows):
+            return fp8.value_and_grad(lambda p: model.apply(p, rows, method=mse) / accumulate)(params)[1]
+
+        parts = [gradient([np.split(x, accumulate)[i] for x in BATCH]) for i in range(accumulate)]
+        grads = jax.tree.map(lambda *each: sum(each), *fp8.dequantize(parts))
+        updates, opt_state = opt.update(grads, opt_state, fp8.dequantize(params))
+        return fp8.apply_updates(params, updates, step), opt_state
+
+    want = whole(init(model), opt.init(init(model)), 0)
+    run, _ = train(model, opt, accumulate=accumulate)
+    # Another order of the norm's sum tips a rare rounding, and so do the microbatches' sums in float16.
+    tolerance = 1e-4 if accumulate == 1 else 1e-2
+    assert (
+        worst_error(*fp8.dequantize(((run.params, run.opt_state[1].moments), (want[0], want[1][1].moments))))
+        < tolerance
+    )
+
+
 def test_scan_equals_the_unrolled_stack_and_keeps_a_history_for_each_layer():
     def block():
         return fp8.FP8Linear(16, 16, recipe="delayed", history_length=2)
