@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from funcnn.core.precision import product_operands
 from funcnn.functional._arguments import required_rng
+from funcnn.functional.attention_split import split_attention
 from funcnn.functional.dropout import check_probability
-from funcnn.ops import attention as ops
 from funcnn.ops.attention_masks import Masks, Settings
 
 
@@ -73,7 +73,7 @@ def scaled_dot_product_attention(
     limits = None if window is None else int(window), None if softcap is None else float(softcap)
     settings = Settings(float(scale), bool(is_causal), float(dropout_p), bool(enable_gqa), *limits)  # type: ignore[arg-type]
     rng = required_rng(rng, "attention with dropout_p") if dropout_p else None
-    return ops.attention(q, k, v, Masks(mask, *ids, offset), rng, settings=settings)
+    return split_attention(q, k, v, Masks(mask, *ids, offset), rng, settings)
 
 
 def _check_limits(window: object, softcap: object) -> None:
