@@ -6,7 +6,9 @@ from itertools import compress
 from typing import Any
 
 import jax
+from jax import lax
 from jax.ad_checkpoint import Recompute
+from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -113,7 +115,8 @@ def _lower(
         return jax.core.eval_jaxpr(jaxpr, traced.consts, *operands)
 
     # Inside `shard_map` the context counts no devices, and the code is that of one.
-    with alone(getattr(context.module_context.axis_context, "num_devices", 1) == 1):
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    with alone(devices == 1), jax.enable_x64(step.call.x64):
         # Pruning traces a step twice, and a form that gives just its results has nothing to prune.
         whole = type(step) is Value and step.form(platform) is not None and all(used)
         return mlir.lower_fun(checked if whole else pruned)(context, *operands)
@@ -153,12 +156,20 @@ def _transpose(
 
 
 def _batch(operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-    call = params["step"].call
-    if call.bilinear:
-        result, dim = call.under(call.bilinear.batch, operands, dims)
+    step, used = params["step"], params["used"]
+    if rules := step.call.bilinear:
+        result, dim = step.call.under(rules.batch, operands, dims)
         return [result], [dim]
     results = jax.vmap(partial(_plain, **params), tuple(dims))(*operands)
+    if isinstance(step, Keep) and (saved := sum(used[len(used) - sum(map(len, step.saved)) :])):
+        # A mapped gradient is the plain one, and this is pruned. One row's pullback, called alone, does read it.
+        results[-saved:] = _row_by_row(*map(lax.stop_gradient, operands), dims=tuple(dims), **params)[-saved:]
     return results, [0] * len(results)
+
+
+@partial(jax.jit, static_argnames=("dims", "step", "types", "used", "shown"))
+def _row_by_row(*operands: Any, dims: Any, **params: Any) -> list[Any]:
+    return jax.vmap(sequential_vmap(partial(_primitive.bind, **params)), dims)(*operands)
 
 
 def _prune(needed: list[bool], *arguments: Any) -> tuple[list[bool], Any]:

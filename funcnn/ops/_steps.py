@@ -57,13 +57,14 @@ class Bilinear(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What is static in a call. The precision is the setting in force then, which lowering must restore."""
+    """What is static in a call. `precision` and `x64` are JAX's settings then, which lowering must restore."""
 
     reference: Function
     forms: tuple[Form, ...]
     inputs: Any
     settings: tuple[tuple[str, Any], ...]
     precision: str | None
+    x64: bool
     bilinear: Bilinear | None
 
     def under(self, function: Function, *arguments: Any) -> Any:

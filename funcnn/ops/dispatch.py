@@ -93,8 +93,8 @@ class Kernel:
             )
         if explicit or not forms:
             return self.reference(*arrays, **settings)
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        call = Call(self.reference, forms, tree, tuple(settings.items()), precision, self.bilinear)
+        context = jax.default_matmul_precision.value, jax.enable_x64.value
+        call = Call(self.reference, forms, tree, tuple(settings.items()), *context, self.bilinear)
         return stage(call, _alike(operands))
 
 
