@@ -1,7 +1,10 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from funcnn.core.extras import require
 
@@ -35,3 +38,10 @@ def test_an_extra_that_fails_to_import_gives_the_cause(line, tmp_path, monkeypat
     monkeypatch.delitem(sys.modules, "flax", raising=False)
     with pytest.raises(ImportError, match=r"needs flax, which is installed but fails to import.*gone"):
         require("flax", "to_flax")
+
+
+@pytest.mark.parametrize(("package", "version"), [("optax", "0.2.7"), ("flax", "0.12.0")])
+def test_a_version_that_fails_to_import_beside_the_oldest_jax_is_not_allowed(package, version):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    requirements = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["flax"]])
+    assert [version in each.specifier for each in requirements if each.name == package] == [False]
