@@ -121,7 +121,8 @@ def _settings(layer: Module) -> dict[str, Any]:
     if not isinstance(layer, Imported):
         return attributes(layer)
     plain = {name: value for name, value in layer._torch.settings if isinstance(value, int | float | str)}
-    return plain | {"torch_class": layer.torch_class}
+    # By name, since a parametrisation such as weight norm makes a new class each time.
+    return plain | {"torch_class": f"{layer.torch_class.__module__}.{layer.torch_class.__qualname__}"}
 
 
 def _same_kind(layer: Module, other: Module) -> bool:

@@ -3,20 +3,24 @@
 This is PyTorch code, which runs while JAX traces.
 """
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from torch import Tensor
-from transformers import cache_utils
+from transformers import GenerationMixin, cache_utils
 
+from funcnn.interop import TracingError
 from funcnn.interop.torch_import.boundary import to_jax
 from funcnn.interop.torch_import.tensor import array_of, wrap
 from funcnn.models.cache import written
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_IMAGE_TOKEN = ("image_token_id", "image_token_index")
 
 
 class Filling(cache_utils.DynamicLayer):
@@ -107,6 +111,8 @@ def _empty_cache(module: Any, room: int, shifting: bool) -> Any:
 
 def _step(module: Any, ids: Tensor, cache: Any, first: bool, **inputs: Any) -> tuple[Tensor, Any]:
     """The last token's logits, and the cache."""
+    if type(module).generate is not GenerationMixin.generate and not hasattr(module, "detect_language"):
+        raise _unsupported(module, "transformers gives it a way of generating of its own")
     if _takes(module, "logits_to_keep"):
         inputs["logits_to_keep"] = 1
     inputs |= {"cache": cache, "use_cache": True}
@@ -124,6 +130,8 @@ def _step(module: Any, ids: Tensor, cache: Any, first: bool, **inputs: Any) -> t
 
 
 def prefill(module: Any, ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, dict[str, Any]]:
+    if _takes(module, "pixel_values") and not any(hasattr(module.config, name) for name in _IMAGE_TOKEN):
+        raise _unsupported(module, "it expects an image before the prompt")
     # A model that transformers cannot compile has not been tried with a cache that is partly empty.
     mask, shifting = mask.long(), ignores_padding(module) and not module._can_compile_fullgraph
     positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if _takes(module, "position_ids") else {}
@@ -165,10 +173,27 @@ def decode(module: Any, tokens: Tensor, carried: dict[str, Any]) -> tuple[Tensor
         if _takes(module, "position_ids"):
             inputs["position_ids"] = mask.sum(1, keepdim=True) - 1
     before = _shapes(carried["cache"])
-    logits, cache = _step(module, tokens[:, None], carried["cache"], False, **inputs)
+    try:
+        with _fixed_tables(module):
+            logits, cache = _step(module, tokens[:, None], carried["cache"], False, **inputs)
+    except TracingError as error:
+        raise _unsupported(module, "its code cannot be traced with a cache of fixed size") from error
     if _shapes(cache) != before:
         raise _unsupported(module, "its cache grows with each token")
     return logits, carried | {"cache": cache, "mask": mask, "next": column}
+
+
+@contextlib.contextmanager
+def _fixed_tables(module: Any) -> Iterator[None]:
+    """Keeps tables of sinusoids from growing, which they need not: `generate` stays within their positions."""
+    growing = [vars(layer) for layer in module.modules() if hasattr(type(layer), "make_weights")]
+    for own in growing:
+        own["make_weights"] = lambda *_: None
+    try:
+        yield
+    finally:
+        for own in growing:
+            del own["make_weights"]
 
 
 def _shapes(cache: Any) -> list[tuple[int, ...]]:

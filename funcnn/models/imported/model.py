@@ -129,7 +129,7 @@ def configured(
     config: Config, changes: Mapping[str, Any], architecture: str | None, num_labels: int | None
 ) -> Pretrained:
     """The model of a `config.json`, with what the user has asked for."""
-    return built(library_of(config).configure(config, changes, architecture, num_labels))
+    return built(library_of(config).configure(config.overriding(None), changes, architecture, num_labels))
 
 
 def root_of(model: Module) -> Pretrained | None:

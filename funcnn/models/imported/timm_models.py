@@ -30,11 +30,9 @@ class Timm(Library):
         if "pretrained_cfg" not in config:  # timm's first format, or a configuration written by hand
             fields = {field.name for field in dataclasses.fields(timm.models.PretrainedCfg)}
             trained = {name: config[name] for name in config if name in fields}
-            changes = {name: config[name] for name in config.keys() - {*fields, "num_features"}} | dict(
-                changes
-            )
+            names = config.keys() - (fields - {"architecture", "num_classes"}) - {"num_features", "labels"}
+            changes = {name: config[name] for name in sorted(names)} | dict(changes)
             config = Config({"pretrained_cfg": trained}, config.files, config.source)
-            changes.pop("labels", None)
         config = config.with_(**{name: value for name, value in changes.items() if name in _ENTRIES})
         arguments = config.get("model_args") or {}
         arguments |= {name: value for name, value in changes.items() if name not in _ENTRIES}
@@ -44,7 +42,8 @@ class Timm(Library):
             if count != config.get("num_classes") and "label_names" not in changes:
                 config = config.without("label_names", "label_descriptions")
             config = config.with_(num_classes=count)
-        return config.with_(model_args=arguments) if arguments else config.without("model_args")
+        config = config.with_(model_args=arguments) if arguments else config.without("model_args")
+        return config.overriding(_changed)
 
     def construct(self, config: Config) -> Any:
         name = str(config.architecture)
@@ -65,3 +64,8 @@ class Timm(Library):
     def is_head(self, module: Any, key: str) -> bool:
         names = module.pretrained_cfg.get("classifier") or ()
         return key.startswith(tuple(f"{name}." for name in ([names] if isinstance(names, str) else names)))
+
+
+def _changed(config: Config, changes: Mapping[str, Any]) -> Config:
+    """What `with_` does to a model's configuration."""
+    return Timm().configure(config, changes, None, None)

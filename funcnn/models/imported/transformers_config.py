@@ -22,17 +22,18 @@ _WHISPER = ("language", "task", "forced_decoder_ids")
 
 def parsed(config: Mapping[str, Any]) -> Any:
     """transformers' object for a configuration."""
-    options = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_cleaned(config))
+    kind = transformers.CONFIG_MAPPING[config["model_type"]]
+    options = kind.from_dict(kind._decode_special_floats(_cleaned(config)))
     _without_cache(options)
     return options
 
 
 def _cleaned(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the choice of kernels, which may name a repository on the Hub, and without our own options."""
+    """Without our own options, and without `auto_map` and the choice of kernels, which name code on the Hub."""
     return {
         name: _cleaned(value) if isinstance(value, dict) else value
         for name, value in values.items()
-        if name not in _OURS
+        if name not in (*_OURS, "auto_map")
         and (not re.search("(attn|experts)_implementation", name) or value in ("eager", "sdpa"))
     }
 
@@ -61,8 +62,7 @@ def overridden(config: Config, changes: Mapping[str, Any], kind: Any) -> Config:
         return config
     before, changes = parsed(config), dict(changes)
     if kind.can_generate():
-        names = [*generation_options(changes), *(_WHISPER if hasattr(kind, "detect_language") else ())]
-        options = {name: changes[name] for name in names if name in changes}
+        options = _for_generating(changes, kind)
         config = config.with_files({GENERATION_CONFIG: json_bytes(generation_values(config) | options)})
         changes = {
             name: value for name, value in changes.items() if name not in options or name in vars(before)
@@ -73,6 +73,21 @@ def overridden(config: Config, changes: Mapping[str, Any], kind: Any) -> Config:
     config = Config(_merged(dict(config), changes, before, kind), config.files, config.source)
     _check_effect(changes, before, parsed(config), kind)
     return config
+
+
+def _for_generating(changes: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    names = [*generation_options(changes), *(_WHISPER if hasattr(kind, "detect_language") else ())]
+    return {name: changes[name] for name in names if name in changes and kind.can_generate()}
+
+
+def read_by(kind: Any, config: Config, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `changes` that are options of the class `kind`."""
+    names = [name for name in changes if name not in (*_OURS, "architectures", "model_type")]
+    options = parsed(config)
+    own = {
+        name: changes[name] for name in names if _is_option(options.attribute_map.get(name, name), options)
+    }
+    return own | _for_generating(changes, kind)
 
 
 def _unread(name: str, kind: Any, hint: str = "") -> ValueError:

@@ -14,7 +14,7 @@ from funcnn.models.config import Config
 from funcnn.models.family import with_labels
 from funcnn.models.imported import conversions
 from funcnn.models.imported.library import Library
-from funcnn.models.imported.transformers_config import overridden, parsed, with_generation_file
+from funcnn.models.imported.transformers_config import overridden, parsed, read_by, with_generation_file
 
 _CLASSIFIERS = [
     getattr(modeling_auto, f"MODEL_FOR_{kind}_CLASSIFICATION_MAPPING_NAMES")
@@ -45,6 +45,20 @@ def _class(config: Config) -> Any:
         f"unknown architecture {name!r}. Pass one of {', '.join(_heads(model_type))}, or your own class, "
         "as `architecture=`."
     )
+
+
+def _aliased(config: Config) -> Config:
+    """The configuration with transformers' common names, such as `hidden_size`, for the type's own."""
+    aliases = transformers.CONFIG_MAPPING[config.model_type].attribute_map
+    return config.aliased({alias: name for alias, name in aliases.items() if alias not in set(config)})
+
+
+def _changed(config: Config, changes: Mapping[str, Any]) -> Config:
+    """What `with_` does to a model's configuration: the same as `config=`, but it keeps what nothing reads."""
+    kind = _class(config)
+    options = read_by(kind, config, changes)
+    config = overridden(config, options, kind).with_(**{k: v for k, v in changes.items() if k not in options})
+    return _aliased(config)
 
 
 def _found(patterns: Any, key: str) -> bool:
@@ -78,7 +92,7 @@ class Transformers(Library):
                 )
             meanings = {key: changes[key] for key in ("label2id", "problem_type") if key in changes}
             config = with_labels(config, num_labels).with_(**meanings)
-        return config
+        return _aliased(config).overriding(_changed)
 
     def construct(self, config: Config) -> Any:
         kind, options = _class(config), parsed(config)
