@@ -6,10 +6,13 @@ Every column takes the same float32 AdamW step from the same weights, without dr
 
 import argparse
 import copy
+import functools
 import importlib.util
 import math
+import re
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -102,10 +105,25 @@ def pytorch(module, inputs, labels):
     return call
 
 
-def torchax(module, inputs, labels):
-    import torchax
+@functools.cache
+def torchax_environment():
+    """torchax 0.0.13 does not import beside PyTorch 2.13 unaided.
 
-    environment = torchax.default_env()
+    It lists operators on named tensors, which are gone, and registers a decomposition that PyTorch now has.
+    """
+    lookup, unused = torch._ops.OpOverloadPacket.__getattr__, torch.ops.aten._cufft_clear_plan_cache.default
+
+    def overload(packet, name):
+        return unused if re.search("[dD]imname|names", name) else lookup(packet, name)
+
+    for name in torch.ops.aten.grid_sampler_3d.overloads():
+        torch._decomp.decomposition_table.pop(getattr(torch.ops.aten.grid_sampler_3d, name), None)
+    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", overload):
+        return importlib.import_module("torchax").default_env()
+
+
+def torchax(module, inputs, labels):
+    environment = torchax_environment()
     with environment:
         module = copy.deepcopy(module).to("jax")
     params, buffers = (
