@@ -25,6 +25,8 @@ bench: .venv/dev.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# timm asks for torchvision, and none suits the CPU build of PyTorch. Its tests do without.
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --no-deps timm)
 	touch $@

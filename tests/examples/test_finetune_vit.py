@@ -2,7 +2,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import funcnn as fn
@@ -45,9 +44,9 @@ def test_the_example_learns_and_transformers_opens_its_export(run, capsys):
     inputs = processor(
         [Image.new("RGB", (30, 30), colour) for colour in COLOURS.values()], return_tensors="pt"
     )
-    assert [tuned.config.id2label[label] for label in np.array(tuned(**inputs).logits.argmax(-1))] == list(
-        COLOURS
-    )
+    assert [tuned.config.id2label[label] for label in tuned(**inputs).logits.argmax(-1).tolist()] == [
+        *COLOURS
+    ]
 
 
 def test_the_example_overwrites_no_folder_and_names_a_damaged_image(run, capsys):

@@ -1,4 +1,4 @@
-"""timm's models. Install timm with `--no-deps` if no torchvision suits the PyTorch at hand."""
+"""timm's models. `make test` installs timm without torchvision."""
 
 import importlib.util
 import json
