@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from funcnn.checkpoint.boxes import Box, block_shape, blocks, box_of, box_shape, whole, within
 from funcnn.checkpoint.tensor import FileTensor, aligned_copy
 from funcnn.checkpoint.torch_file import is_torch_tensor, torch_to_numpy
+from funcnn.core.explicit import on_auto_axes
 from funcnn.core.forms import Region, Shape
 from funcnn.core.leaves import Leaf
 from funcnn.core.paths import Path
@@ -71,6 +72,7 @@ def _conflict(first: str, second: str) -> ValueError:
     )
 
 
+@on_auto_axes
 def _fetch(copies: Copies, box: Box, dtype: np.dtype) -> np.ndarray:
     """A part of one layer's tensor, which every copy must agree on."""
     (key, tensor), *others = copies.items()
@@ -123,10 +125,15 @@ def _from_devices(
     slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None, dtype: Any
 ) -> jax.Array:
     """For arrays that no one process can read whole, or that need not leave their devices."""
-    arrays = [jnp.asarray(_agreed(layers[layer]), dtype) for layer in np.ndindex(slot.stack)]
-    if slot.leaf.layout is not None:
-        arrays = [slot.leaf.layout.pack(array) for array in arrays]
-    array = jnp.stack(arrays).reshape(slot.shape) if slot.stack else arrays[0]
+
+    @on_auto_axes
+    def assembled(layers: list[Copies]) -> jax.Array:
+        arrays = [jnp.asarray(_agreed(copies), dtype) for copies in layers]
+        if slot.leaf.layout is not None:
+            arrays = [slot.leaf.layout.pack(array) for array in arrays]
+        return jnp.stack(arrays).reshape(slot.shape) if slot.stack else arrays[0]
+
+    array = assembled([layers[layer] for layer in np.ndindex(slot.stack)])
     return array if sharding is None else jax.device_put(array, sharding)
 
 

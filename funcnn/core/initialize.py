@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
+from funcnn.core.explicit import on_auto_axes, typed_as
 from funcnn.core.forms import Encoded
 from funcnn.core.leaves import Leaf
 from funcnn.core.node import Node
@@ -74,7 +75,8 @@ def draw(slot: Slot, rng: Any, sharding: Sharding | None, dtype: DTypeLike | Non
             value = _drawer(slot.leaf, slot.stack, slot.dtype(dtype))(rng, hashes)
             return value if sharding is None else jax.device_put(value, slot.spread(sharding))
         sharding.shard_shape(slot.shape)
-        return _sharded_drawer(slot.leaf, slot.stack, slot.dtype(dtype), sharding)(rng, hashes)
+        value = _sharded_drawer(slot.leaf, slot.stack, slot.dtype(dtype), sharding)(rng, hashes)
+        return typed_as(value, slot.spread(sharding))
     except (ValueError, IndexError) as error:
         raise ValueError(f"{slot.name}: {error}") from error
     except Exception as error:
@@ -124,7 +126,7 @@ def _convert(slot: Slot, value: Any, sharding: Sharding | None, dtype: DTypeLike
     """A reused leaf in the slot's stored form. It keeps its dtype and placement unless others are asked for."""
     value = _decoded(copied(value))
     if slot.leaf.layout is not None and np.shape(value) == slot.stack + slot.leaf.shape:
-        value = slot.per_layer(slot.leaf.layout.pack)(value)
+        value = on_auto_axes(slot.per_layer(slot.leaf.layout.pack))(value)
     slot.check(value, "reuse")
     value = slot.encode(jnp.asarray(value, None if dtype is None else slot.dtype(dtype)))
     return value if sharding is None else jax.device_put(value, slot.spread(sharding))

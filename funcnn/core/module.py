@@ -17,10 +17,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from funcnn.core import initialize
 from funcnn.core.adoption import adopt
+from funcnn.core.explicit import auto_context, explicit_mesh, retyped, to_auto, typed_like
 from funcnn.core.leaves import Buffer, Leaf
 from funcnn.core.node import Node, altered, children, own_leaves, roles_of
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
-from funcnn.core.placement import check_auto_axes, copied, placing_gradient
+from funcnn.core.placement import copied, placing_gradient
 from funcnn.core.precision import autocast_dtype, model_precision
 from funcnn.core.scope import Frame, Keys, Scope, gather
 from funcnn.core.slots import Placer, slots
@@ -248,21 +249,31 @@ def run(
         )
     if rng is not None:
         initialize.check_key(rng)
-    values = {name: placing_gradient(leaf) for name, leaf in gather(model, params, "params").items()}
-    values = marking_unused(values, on_use)
-    values |= {} if state is None else gather(model, state, "state")
-    check_auto_axes(values, [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, Array)])
-    frame = Frame(slots(model), values)
-    unbound = altered(model, {})
-    vars(unbound).pop("_fn_scope", None)
-    bound = bind(unbound, Scope(frame, Keys(rng), bool(train)))
-    with (
-        model_precision(values, model._fn_mode.autocast),
-        splitting(inferred((args, kwargs), roles_of(model))),
-    ):
-        entry = functools.partial(method, bound) if callable(method) else bound._fn_entry(method)
-        output = entry(*map(copied, args), **{name: copied(value) for name, value in (kwargs or {}).items()})
-    return output, frame.effects.written
+    weights, buffers = gather(model, params, "params"), {} if state is None else gather(model, state, "state")
+    inputs = (args, kwargs or {})
+    split = inferred(inputs, roles_of(model))
+
+    def call(weights: Any, buffers: Any, rng: Any, inputs: Any) -> tuple[Any, dict[str, Array]]:
+        values = marking_unused({name: placing_gradient(leaf) for name, leaf in weights.items()}, on_use)
+        frame = Frame(slots(model), values | buffers)
+        unbound = altered(model, {})
+        vars(unbound).pop("_fn_scope", None)
+        bound = bind(unbound, Scope(frame, Keys(rng), bool(train)))
+        with model_precision(frame.values, model._fn_mode.autocast), splitting(split):
+            entry = functools.partial(method, bound) if callable(method) else bound._fn_entry(method)
+            output = entry(*map(copied, inputs[0]), **{name: copied(x) for name, x in inputs[1].items()})
+        return output, frame.effects.written
+
+    given = (weights, buffers, rng, inputs)
+    if (mesh := explicit_mesh(given)) is None:
+        return call(*given)
+    given = to_auto(given)
+    with auto_context():
+        output, written = call(*given)
+    output = jax.tree.map(
+        lambda x: retyped(x, mesh, split and split.even_spec(getattr(x, "shape", ()))), output
+    )
+    return output, typed_like(written, {name: buffers[name] for name in written})
 
 
 def _under_autocast(method: Callable[..., Any], dtype: DTypeLike) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What the core must know of meshes: pickling, Explicit axes, and where gradients go."""
+"""What the core must know of meshes: pickling, placing arrays, and where gradients go."""
 
 from typing import Any
 
@@ -44,6 +44,11 @@ def mesh_of(array: Any) -> Any:
     return jax.typeof(array).sharding.mesh
 
 
+def is_staging() -> bool:
+    """Whether operations are being collected into a program, and do not run as they come."""
+    return isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
+
+
 def copied(value: Any) -> Any:
     """`value`, or a copy if it is a NumPy array. JAX reads one after the call that took it has returned."""
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -65,21 +70,6 @@ def put(array: Any, sharding: Any) -> Any:
         words = put(jax.random.key_data(array), sharding)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(array))
     return jax.device_put(np.asarray(array), sharding)
-
-
-def check_auto_axes(*trees: Any) -> None:
-    """Raises if the context or an array has Explicit mesh axes, under which most operations need annotations."""
-    meshes = {"the jax.set_mesh context has": jax.sharding.get_abstract_mesh()}
-    for leaf in jax.tree.leaves(trees):
-        if isinstance(leaf, jax.Array) and (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
-            meshes["an array has"] = mesh
-    for holder, mesh in meshes.items():
-        if mesh.explicit_axes:
-            raise ValueError(
-                f"{holder} the Explicit mesh axes {mesh.explicit_axes}, as jax.make_mesh makes them, and funcnn "
-                "needs Auto axes. With plan = fn.sharding.Plan(mesh), place arrays by plan.shard and "
-                "plan.shard_batch, and leave out jax.set_mesh or give it plan.mesh."
-            )
 
 
 def placing_gradient(param: Any) -> Any:

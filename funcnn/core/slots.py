@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
+from funcnn.core.explicit import in_context, on_auto_axes
 from funcnn.core.forms import Encoded, Region, Shape
 from funcnn.core.leaves import Leaf, Param
 from funcnn.core.memory import aligned_zeros
@@ -26,7 +27,7 @@ class Placer(Protocol):
     def _fn_check(self, model: Node) -> None:
         """Raises if the plan does not fit the model."""
 
-    def _fn_place(self, slot: "Slot") -> Sharding:
+    def _fn_place(self, slot: "Slot") -> NamedSharding:
         """The sharding of an array of `slot.shape`."""
 
 
@@ -101,6 +102,7 @@ class Slot:
         encoding = self.leaf.encoding
         return array if encoding is None else self.per_layer(encoding.encode)(array)
 
+    @on_auto_axes
     def logical(self, stored: Any, layer: Shape = ()) -> Any:
         """One layer of a stored leaf, as a state dict holds it. NumPy arrays stay NumPy arrays."""
         return self.leaf._load(jax.tree.map(lambda part: part[layer], stored) if layer else stored)
@@ -116,9 +118,9 @@ class Slot:
         if isinstance(requested, Sharding):
             return requested
         if requested is not None:
-            return requested._fn_place(self)
+            return in_context(requested._fn_place(self))
         asked = self.leaf.placement
-        return asked and NamedSharding(asked.mesh, PartitionSpec(*[None] * len(self.stack), *asked.spec))
+        return asked and in_context(asked.update(spec=PartitionSpec(*[None] * len(self.stack), *asked.spec)))
 
     def spread(self, sharding: Sharding) -> Any:
         """`sharding` for each array of the stored leaf. An encoding's small arrays are replicated."""

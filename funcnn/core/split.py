@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from funcnn.core.placement import mesh_of, sharding_of
+from funcnn.core.explicit import auto
+from funcnn.core.placement import is_staging, mesh_of, sharding_of
 
 # `jax.jit` keys its caches on a user context, so a function traced inside a call is traced again outside it.
 _current = jax.make_user_context(None)
@@ -46,7 +47,8 @@ class Split(NamedTuple):
         wide = {axis for axis, size in mesh.shape.items() if size > 1}
         batch = tuple(axis for axis in roles.batch if axis in wide)
         context = roles.context if roles.context in wide - set(batch) else None
-        return cls(mesh, batch, context, roles.model if roles.model in wide - {*batch, context} else None)
+        model = roles.model if roles.model in wide - {*batch, context} else None
+        return cls(auto(mesh), batch, context, model)
 
     @property
     def rows(self) -> NamedSharding:
@@ -89,15 +91,29 @@ class Split(NamedTuple):
             spec[0] = (*self.batch, self.context) if joined else self.batch or others
         return None if all(entry is others for entry in spec) else PartitionSpec(*spec)
 
+    def even_spec(self, shape: tuple[int, ...]) -> PartitionSpec:
+        """`spec` for a result, which unlike an activation must divide evenly."""
+        ways = [
+            math.prod(self.mesh.shape[axis] for axis in axes_in(entry)) for entry in self.spec(shape) or ()
+        ]
+        entries = zip(self.spec(shape) or (), ways, shape, strict=False)
+        return PartitionSpec(*(None if size % parts else entry for entry, parts, size in entries))
+
 
 def axes_in(entry: Any) -> tuple[str, ...]:
     """The mesh axes in a `PartitionSpec`, or in one of its entries."""
     return tuple(jax.tree.leaves(tuple(entry) if isinstance(entry, PartitionSpec) else entry))
 
 
+def _shown(leaf: Any) -> Any:
+    """The placement of an array. A traced one tells it only on Explicit axes."""
+    is_typed = isinstance(leaf, jax.core.Tracer) and mesh_of(leaf).explicit_axes
+    return jax.typeof(leaf).sharding if is_typed else sharding_of(leaf)
+
+
 def observed(batch: Any, roles: Roles) -> Split | None:
     """The split that the arrays of `batch` show, if any tells its placement on a mesh."""
-    shown = [at for at in map(sharding_of, jax.tree.leaves(batch)) if isinstance(at, NamedSharding)]
+    shown = [at for at in map(_shown, jax.tree.leaves(batch)) if isinstance(at, NamedSharding)]
     if not shown:
         return None
     rows, sequence = (
@@ -117,7 +133,7 @@ def inferred(inputs: Any, roles: Roles) -> Split | None:
         return None
     split = observed(arrays, roles)
     if split is not None:
-        return split.fitted(arrays)._replace(held=isinstance(jax.lax.iota(int, 1), jax.core.Tracer))
+        return split.fitted(arrays)._replace(held=is_staging())
     return dividing(Split.on(mesh_of(arrays[0]), roles).fitted(arrays))
 
 

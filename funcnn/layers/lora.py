@@ -14,6 +14,7 @@ from jax import Array
 import funcnn.functional as F
 from funcnn import init
 from funcnn.core import Module, Param, Wrapper, replace
+from funcnn.core.explicit import on_auto_axes
 from funcnn.core.node import altered, walk, walk_leaves
 from funcnn.core.paths import Tree, layer_names, listing, nest
 from funcnn.core.precision import accumulator
@@ -150,6 +151,7 @@ def lora(
     return swap_leaves(adapted, swaps)
 
 
+@on_auto_axes
 def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
     """The model without its adapters, and its parameters with each adapter added to its weight.
 

@@ -8,9 +8,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 import funcnn.functional as F
+from funcnn.core.explicit import on_auto_axes
 from funcnn.sharding.meshes import auto_twin, axis_size
 
 
+@on_auto_axes
 def vocab_parallel_cross_entropy(
     logits: ArrayLike,
     target: ArrayLike,

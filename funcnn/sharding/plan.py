@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from funcnn.core import Module
+from funcnn.core.explicit import in_context
 from funcnn.core.forms import Encoded, Shape
 from funcnn.core.node import Node, roles_of
 from funcnn.core.paths import listing, matches, suggestion
@@ -36,7 +37,7 @@ class Plan:
     features) if it divides, else the largest that does.
 
     Args:
-        mesh: The devices. One with Explicit axes is replaced by its Auto twin, `plan.mesh`.
+        mesh: The devices. Arrays get Auto axes, those of `plan.mesh`, or under `jax.set_mesh` the context's.
         rules: `PartitionSpec`s by glob of a leaf's dotted path. A spec describes the leaf as a state dict
             holds it: one layer of a `Scan`, in PyTorch's layout.
         fsdp: The mesh axis, or axes, over which to split parameters, and so their gradients and moments.
@@ -169,7 +170,7 @@ class Plan:
         shardings = self._by_paths(found) if model is None else self._by_model(found, model)
         leaves = [leaf for _, leaf in items]
         for index, sharding in zip(arrays, shardings, strict=True):
-            leaves[index] = _put_parts(leaves[index], sharding)
+            leaves[index] = _put_parts(leaves[index], in_context(sharding))
         return jax.tree.unflatten(structure, leaves)
 
     def _by_model(self, arrays: list[tuple[str, Any]], model: Module) -> list[NamedSharding]:
@@ -245,10 +246,11 @@ class Plan:
                 f"{name}: expected numbers, got {type(leaf).__name__}. Leave it out of the batch."
             )
         if not array.shape:
-            return put(array, named(self.mesh, ()))
+            return put(array, in_context(named(self.mesh, ())))
         sharding, ways = self._batch_sharding(), self._batch_ways()
         if array.ndim > 1 and array.shape[1] % axis_size(self.mesh, self.context_axis, name) == 0:
             sharding = named(self.mesh, ((*sharding.spec, None)[0], self.context_axis))
+        sharding = in_context(sharding)
         if sharding.is_fully_addressable or _is_global(array):
             self._check_rows(name, array.shape[0], ways)
             return put(array, sharding)

@@ -9,7 +9,8 @@ import jax
 from jax.sharding import NamedSharding
 
 from funcnn.core import Module
-from funcnn.core.placement import check_auto_axes, snapshot
+from funcnn.core.explicit import auto, auto_context, explicit_mesh, on_auto_axes, retyped, to_auto, typed_like
+from funcnn.core.placement import snapshot
 from funcnn.train import placement
 from funcnn.train.faults import Faults
 from funcnn.train.objective import Metrics
@@ -50,7 +51,6 @@ class Step:
 
     def _prepare(self, run: TrainState, batch: Any) -> tuple[Any, TrainState]:
         check_run(run)
-        check_auto_axes(run, batch)
         everywhere = placement.home((run, batch))
         run = placement.settle(run, everywhere)
         on_mesh = isinstance(everywhere, NamedSharding)
@@ -60,10 +60,22 @@ class Step:
         split = placement.split_of(self._model, run.params, batch)
         key = (jax.tree.structure(run), tuple(jax.tree.leaves(places)), split)
         if key not in self._programs:
-            step = functools.partial(self._step, places and places.params, split)
+            step = functools.partial(self._on_auto_axes, places and places.params, split)
             out_shardings = (places, everywhere) if on_mesh else None
             self._programs[key] = jax.jit(step, donate_argnums=0, out_shardings=out_shardings)
         return self._programs[key], run
+
+    def _on_auto_axes(
+        self, places: Any, split: Any, run: TrainState, batch: Any
+    ) -> tuple[TrainState, Metrics]:
+        if (mesh := explicit_mesh((run, batch))) is None:
+            return self._step(places, split, run, batch)
+        inputs = to_auto((run, batch))
+        with auto_context():
+            after, metrics = self._step(
+                jax.tree.map(lambda at: at.update(mesh=auto(at.mesh)), places), split, *inputs
+            )
+        return typed_like(after, run), jax.tree.map(lambda leaf: retyped(leaf, mesh), metrics)
 
 
 class Evaluation:
@@ -71,7 +83,9 @@ class Evaluation:
 
     def __init__(self, model: Module, evaluate: Callable[..., Metrics], faults: Faults) -> None:
         self._model, self._faults = model, faults
-        self._program = functools.cache(lambda split: jax.jit(functools.partial(evaluate, split)))
+        self._program = functools.cache(
+            lambda split: jax.jit(on_auto_axes(functools.partial(evaluate, split)))
+        )
 
     def __call__(self, run: TrainState, batch: Any) -> Metrics:
         program = self._prepare(run, batch)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from funcnn.core.checks import first_failure
+from funcnn.core.explicit import on_auto_axes
 from funcnn.train.objective import Metrics
 from funcnn.train.state import TrainState
 
@@ -29,7 +30,7 @@ class Faults:
     def __init__(
         self, forward: Callable[..., Any], watched: tuple[str, ...], consequence: str, warn: bool
     ) -> None:
-        self._explain = first_failure(forward)
+        self._explain = first_failure(on_auto_axes(forward))
         self._watched, self._consequence, self._warn = watched, consequence, warn
         self._pending: collections.deque[tuple[list[Any], Any]] = collections.deque()
 

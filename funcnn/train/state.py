@@ -12,9 +12,10 @@ from jax import Array
 
 from funcnn import fp8
 from funcnn.core import Module
+from funcnn.core.explicit import auto_context, to_auto
 from funcnn.core.initialize import check_key
 from funcnn.core.paths import Tree, nest
-from funcnn.core.placement import check_auto_axes, snapshot
+from funcnn.core.placement import snapshot
 from funcnn.core.scope import gather
 from funcnn.core.slots import slots
 from funcnn.fp8.tensor import is_scaled
@@ -72,7 +73,6 @@ class TrainState:
             raise TypeError(f"params must be the dict that model.init returns, got {type(params).__name__}.")
         if rng is not None and not isinstance(rng, jax.ShapeDtypeStruct):
             check_key(rng)
-        check_auto_axes(params, state)
         everywhere = placement.home((params, state))
         run = cls(dict(params), dict(state or {}), None, np.array(0, np.int32), rng)  # type: ignore[arg-type]
         abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params))
@@ -84,7 +84,9 @@ class TrainState:
         view = View() if model is None else View.of(model, opt, jax.eval_shape(learned, run.params))
 
         def start(run: TrainState) -> TrainState:
-            opt_state = opt.init(view.seen(learned(run.params)))
+            params = to_auto(run.params)
+            with auto_context():
+                opt_state = opt.init(view.seen(learned(params)))
             # `jnp.array` copies. It also fixes a weak type, which would change in the first step.
             return jax.tree.map(
                 lambda leaf: jnp.array(leaf, jnp.result_type(leaf)), replace(run, opt_state=opt_state)

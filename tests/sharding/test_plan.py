@@ -3,16 +3,15 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
 from funcnn.sharding import ColumnParallelLinear, Plan, VocabParallelEmbedding, mesh, parallelize
 from tests.data import normal
-from tests.sharding.nets import BLOCK_STYLES, KEY, Block, assert_trees_close, drawn, regression, train
+from tests.sharding.nets import BLOCK_STYLES, KEY, Block, assert_trees_close, drawn
 
 
 def specs(tree):
@@ -208,21 +207,3 @@ def test_an_explicit_mesh_is_replaced_by_its_auto_twin():
     assert Plan(explicit()).mesh == grid()
     assert ColumnParallelLinear(8, 8, mesh=explicit()) == ColumnParallelLinear(8, 8, mesh=grid())
     assert parallelize(Block(), explicit(), BLOCK_STYLES) == parallelize(Block(), grid(), BLOCK_STYLES)
-
-
-def test_explicit_arrays_and_contexts_get_an_error_whose_fix_works():
-    plan, model = Plan(explicit()), ColumnParallelLinear(8, 8, mesh=explicit())
-    params, opt = drawn(model, plan)[0], fn.optim.sgd(0.1)
-    x = jax.device_put(normal(4, 8), NamedSharding(explicit(), P("data")))
-    batch, step = {"x": x, "y": x}, fn.train_step(model, regression, opt)
-    fix = r"Explicit mesh axes.*plan\.shard_batch"
-    with pytest.raises(ValueError, match=fix):
-        jax.jit(model.apply)(params, x)
-    with pytest.raises(ValueError, match=fix):
-        step(fn.TrainState.create(params, opt, rng=KEY), batch)
-    with jax.set_mesh(explicit()), pytest.raises(ValueError, match=fix):
-        model.apply(params, normal(4, 8))
-    with jax.set_mesh(explicit()), pytest.raises(ValueError, match=fix):
-        train(model, plan, [batch])
-    with jax.set_mesh(plan.mesh):
-        assert np.isfinite(train(model, plan, [batch])[0]).all()
