@@ -1,5 +1,7 @@
 """Convolutions and transposed convolutions in one, two and three dimensions."""
 
+from functools import partial
+
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -8,6 +10,7 @@ from funcnn.functional._windows import Size, check_rank, per_axis
 from funcnn.functional.norm import check_channels
 from funcnn.ops.convolution import Geometry, convolution
 from funcnn.ops.linear import plus_bias
+from funcnn.ops.wide import on_own_rows
 from funcnn.ops.windows import Sliding, span
 
 
@@ -145,7 +148,8 @@ def conv(
         )
     outputs = [(n - reach) // s + 1 for n, reach, s in zip(padded, spans, stride, strict=True)]
     axes = tuple(map(Sliding, size, outputs, kernel, stride, (low for low, _ in sides), dilation))
-    y = convolution(x if x.ndim == w.ndim else x[None], w, result="output", geometry=Geometry(axes, groups))
+    product = partial(convolution, result="output", geometry=Geometry(axes, groups))
+    y = on_own_rows(product, x if x.ndim == w.ndim else x[None], w)
     return _add_bias(y if x.ndim == w.ndim else y[0], bias, rank)
 
 
@@ -179,7 +183,8 @@ def conv_transpose(
             f"padding {padding} crops the output of shape {x.shape} to {size}. Use less padding."
         )
     axes = tuple(map(Sliding, size, x.shape[-rank:], kernel, stride, padding, dilation))
-    y = convolution(w, x if x.ndim == w.ndim else x[None], result="input", geometry=Geometry(axes, groups))
+    product = partial(convolution, result="input", geometry=Geometry(axes, groups))
+    y = on_own_rows(lambda x, w: product(w, x), x if x.ndim == w.ndim else x[None], w)
     return _add_bias(y if x.ndim == w.ndim else y[0], bias, rank)
 
 
@@ -211,7 +216,7 @@ def transposed_size(
 
 
 def _operands(rank: int, input: ArrayLike, weight: ArrayLike, groups: int) -> tuple[Array, Array]:
-    x, w = product_operands(input=input, weight=weight)
+    x, w = product_operands(input=input, weight=weight)[0], floating(weight)
     check_rank(x, rank)
     if w.ndim != rank + 2 or 0 in w.shape:
         raise ValueError(f"expected a weight with {rank + 2} dimensions, none empty, got shape {w.shape}.")

@@ -5,16 +5,19 @@ from jax.typing import ArrayLike
 
 from funcnn.core.precision import floating, product_operands
 from funcnn.ops import linear as ops
+from funcnn.ops.wide import narrows_on_mesh, wide_linear
 
 
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
     """`input @ weight.T + bias`, from `(..., in)` to `(..., out)`, with `weight` of shape `(out, in)`."""
-    x, weight = product_operands(input=input, weight=weight)
+    x, narrow = product_operands(input=input, weight=weight)
+    is_wide = narrows_on_mesh(x, weight := floating(weight))
     if weight.ndim not in (1, 2):
         raise ValueError(f"expected a weight of shape (out, in), got {weight.shape}.")
     check_features(x, weight.shape[-1])
     shape = (*x.shape[:-1], *weight.shape[:-1])
-    return ops.linear(x, weight, None if bias is None else _checked_bias(bias, shape))
+    bias = None if bias is None else _checked_bias(bias, shape)
+    return wide_linear(x, weight, bias) if is_wide else ops.linear(x, narrow, bias)
 
 
 def _checked_bias(bias: ArrayLike, shape: tuple[int, ...]) -> Array:

@@ -1,0 +1,77 @@
+"""Products in half precision whose weight's gradient is summed over devices in float32.
+
+XLA adds up the devices' parts of a product in the dtype of its result, and so would round at each device. The weight
+is still narrowed before it is gathered.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
+
+from funcnn.core.placement import is_staging, mesh_of
+from funcnn.core.split import current_split
+from funcnn.ops.linear import linear
+
+
+def narrows_on_mesh(x: Array, weight: Array) -> bool:
+    """Whether `weight` may be differentiated, and is wider than an `x` that is on several devices."""
+    narrows = isinstance(weight, jax.core.Tracer) and x.dtype.itemsize == 2 and weight.dtype == jnp.float32
+    return narrows and max(mesh_of(x).size, mesh_of(weight).size) > 1
+
+
+@jax.custom_jvp
+def wide_linear(x: Array, weight: Array, bias: Array | None) -> Array:
+    """`linear` in the dtype of `x`."""
+    return linear(x, weight.astype(x.dtype), bias)
+
+
+@partial(wide_linear.defjvp, symbolic_zeros=True)
+def _wide_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, weight, _ = primals
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+    change = moving.pop(1, None)
+
+    def of_the_others(others: dict[int, Array]) -> Array:
+        return linear(others.get(0, x), weight.astype(x.dtype), others.get(2, primals[2]))
+
+    if not moving:
+        return of_the_others({}), _widened_product(x, change)
+    y, tangent = jax.jvp(of_the_others, ({i: primals[i] for i in moving},), (moving,))
+    return y, tangent if change is None else tangent + _widened_product(x, change)
+
+
+def _widened_product(x: Array, change: Any) -> Array:
+    """`x @ change.T`. Its transpose multiplies in half precision too, and leaves the result wide."""
+
+    def product(precision: Any) -> Array:
+        y = jnp.tensordot(x, change, (-1, -1), precision=precision, preferred_element_type=change.dtype)
+        return y.astype(x.dtype)
+
+    # Left alone, a GPU would widen the operands, and a CPU has no such algorithm.
+    narrow = lax.DotAlgorithm(x.dtype, x.dtype, jnp.float32)
+    return lax.platform_dependent(cuda=partial(product, narrow), default=partial(product, "default"))
+
+
+def on_own_rows(product: Callable[[Array, Array], Array], x: Array, weight: Array) -> Array:
+    """`product(x, weight)` in the dtype of `x`, for one that cannot give a wide gradient, such as a convolution.
+
+    Each device narrows the weight for its own rows, so it widens its part of the gradient before the sum.
+    """
+    split = current_split() if narrows_on_mesh(x, weight) and is_staging() else None
+    if split is None or not split.batch or not isinstance(x.shape[0], int) or x.shape[0] % split.ways:
+        return product(x, weight.astype(x.dtype))
+    rows = split.rows.spec
+
+    @jax.shard_map(
+        mesh=split.mesh, in_specs=(rows, PartitionSpec()), out_specs=rows, axis_names={*split.batch}
+    )
+    def each(x: Array, weight: Array) -> Array:
+        return product(x, lax.pcast(weight, split.batch, to="varying").astype(x.dtype))
+
+    return each(x, weight)

@@ -1,0 +1,61 @@
+"""Under autocast, the devices' gradients are summed in float32."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import funcnn as fn
+from funcnn.sharding import Plan, mesh
+from tests.data import normal
+from tests.sharding.nets import assert_trees_close, drawn
+
+LAYERS = {
+    "linear": (fn.Linear(4, 4, bias=False), (4,)),
+    "transposed": (fn.Linear(4, 4, transposed=True), (1, 4)),
+    "conv": (fn.Conv2d(4, 4, 1, groups=2), (4, 1, 1)),
+    "conv_transpose": (fn.ConvTranspose1d(4, 4, 1), (4, 1)),
+}
+
+
+def rows_that_need_float32(shape):
+    """Each is exact in half precision, and their sum, 4099, is not."""
+    return np.float32([4096, 1, 1, 1]).reshape(4, *[1] * len(shape)) * np.ones(shape, np.float32)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_sum_over_devices_keeps_bits_that_half_precision_lacks(name, dtype):
+    layer, shape = LAYERS[name]
+    model, plan = fn.autocast(layer, dtype), Plan(mesh(data=4, model=2), fsdp="data")
+    gradient = jax.grad(lambda params, x: model.apply(params, x).astype(jnp.float32).sum())
+    grads = jax.jit(gradient)(drawn(model, plan)[0], plan.shard_batch(rows_that_need_float32(shape)))
+    np.testing.assert_array_equal(grads["weight"], 4099)
+
+
+def test_a_sum_inside_shard_map_does_too():
+    model, grid = fn.autocast(LAYERS["linear"][0], jnp.bfloat16), mesh(data=4)
+    each = jax.shard_map(model.apply, mesh=grid, in_specs=(P(), P("data")), out_specs=P("data"))
+    gradient = jax.grad(lambda params, x: each(params, x).astype(jnp.float32).sum())
+    grads = jax.jit(gradient)(drawn(model)[0], rows_that_need_float32((4,)))
+    np.testing.assert_array_equal(grads["weight"], 4099)
+
+
+def test_derivatives_of_every_kind_equal_one_devices():
+    layers = fn.Conv1d(4, 4, 3, groups=2), fn.Tanh(), fn.Remat(fn.Linear(6, 4)), fn.Tanh(), fn.Linear(4, 4)
+    model, plan = (
+        fn.autocast(fn.freeze(fn.Sequential(*layers), "4"), jnp.bfloat16),
+        Plan(mesh(data=2, model=2)),
+    )
+
+    @jax.jit
+    def derivatives(params, x):
+        def loss(params, x):
+            return (model.apply(params, x).astype(jnp.float32) ** 2).mean()
+
+        first, second = jax.jvp(jax.grad(loss, (0, 1)), (params, x), (params, x))
+        return first, second, jax.vmap(jax.grad(loss), (None, 0))(params, x[:, None])
+
+    params, x = drawn(model)[0], normal(4, 4, 8)
+    assert_trees_close(derivatives(plan.shard(params), plan.shard_batch(x)), derivatives(params, x), 3e-3)
