@@ -1,6 +1,5 @@
 """Generating tokens with any model that has `prefill` and `decode`."""
 
-import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,16 +10,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn.core import Module, Wrapper
+from funcnn.core.explicit import on_auto_axes
 from funcnn.core.node import altered
 from funcnn.functional.ids import checked_ids
 from funcnn.models import prompts
 from funcnn.models.generation_config import Defaults, check_sampling, read_defaults
+from funcnn.models.generation_steps import compiled_steps
 from funcnn.models.restrictions import Restrictions
 from funcnn.models.sampling import choose, first, settings
 
 _NEW_TOKENS = 64
 
 
+@on_auto_axes
 def generate(
     model: Module,
     params: Mapping[str, Any],
@@ -42,7 +44,8 @@ def generate(
     """Continues a batch of prompts. An option that is None comes from the checkpoint's generation configuration.
 
     It samples if `temperature`, `top_k` or `top_p` is given, or if `rng` is and the checkpoint sets `do_sample`.
-    It compiles its own steps and runs them from Python, so do not wrap it in `jax.jit`.
+    It compiles its own steps and runs them from Python, so do not wrap it in `jax.jit`. On a mesh, it splits the
+    prompts and the cache by rows.
 
     Args:
         model: A language model from `from_pretrained`, or your own with `prefill` and `decode` methods.
@@ -92,7 +95,7 @@ def generate(
     if start is not None and defaults.decoder_start_token_id not in (None, start):
         start = defaults.decoder_start_token_id
         model = _starting_with(model, start)
-    prefill, decode = _compiled(model)
+    prefill, decode = compiled_steps(model, params, len(ids))
 
     def logits_after(tokens: np.ndarray) -> Array:
         return prefill(params, state, aligned, aligned_mask, tokens.shape[1], tokens)[0]
@@ -199,15 +202,3 @@ def _count(model: Module, asked: int | None, defaults: Defaults, width: int, pro
             "Shorten the prompt or lower max_new_tokens."
         )
     return asked
-
-
-@functools.lru_cache(maxsize=16)
-def _compiled(model: Module) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def prefill(params: Any, state: Any, ids: Array, mask: Array, length: int, opening: Array | None) -> Any:
-        more = () if opening is None else (opening,)
-        return model.apply(params, ids, mask, length, *more, state=state, method="prefill")
-
-    def decode(params: Any, state: Any, tokens: Array, cache: Any) -> Any:
-        return model.apply(params, tokens, cache, state=state, method="decode")
-
-    return jax.jit(prefill, static_argnames="length"), jax.jit(decode, donate_argnames="cache")
