@@ -30,6 +30,7 @@ from funcnn.checkpoint.files import (
 from funcnn.checkpoint.folder import locked
 from funcnn.checkpoint.manifest import MANIFEST, NewerFormatError, as_json, read_manifest
 from funcnn.checkpoint.processes import gather, together
+from funcnn.checkpoint.reforming import record_forms
 from funcnn.checkpoint.retention import expired, ranked
 from funcnn.checkpoint.snapshot import Snapshot, show, unshared_sums
 from funcnn.checkpoint.step_folder import (
@@ -43,6 +44,7 @@ from funcnn.checkpoint.step_folder import (
     step_folder,
 )
 from funcnn.checkpoint.stored_step import StoredStep
+from funcnn.core import Module
 from funcnn.core.paths import listing
 
 _FINE, _DAMAGED, _FAILED = range(3)
@@ -83,6 +85,7 @@ class Manager:
         mode: Whether the best metric is the lowest or the highest. By default as the folder's steps were
             saved, else the lowest.
         timeout: How many seconds a process waits for the others to finish writing a step.
+        model: With it, a run with fused tensor-parallel layers resumes as a plain one, and the reverse.
     """
 
     def __init__(
@@ -93,6 +96,7 @@ class Manager:
         keep_best: int = 1,
         mode: Literal["min", "max"] | None = None,
         timeout: float = 600.0,
+        model: Module | None = None,
     ) -> None:
         if mode not in ("min", "max", None):
             raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
@@ -103,7 +107,7 @@ class Manager:
             raise NotADirectoryError(f"a Manager needs a folder, but {self.folder} is a file.")
         self._keep = None if keep is None else _count(keep, "keep", 1)
         self._keep_best = _count(keep_best, "keep_best", 0)
-        self._mode, self._timeout = mode, timeout
+        self._mode, self._timeout, self._model = mode, timeout, model
         self._saving: Future[None] | None = None
         self._saved: set[int] = set()
         self._has_restored = False
@@ -142,6 +146,7 @@ class Manager:
                 score = None if metric is None or not math.isfinite(metric) else float(metric)
                 fields = {"extra": as_json(extra), "metric": score, "mode": self._mode}
                 snapshot = Snapshot.take(tree)
+                record_forms(self._model, snapshot.leaves)
                 if jax.process_index() == 0:
                     stack.enter_context(locked(self.folder))
                     check_replaceable(step_folder(self.folder, step))
@@ -370,7 +375,7 @@ class Manager:
         folder = step_folder(self.folder, step)
         seen, outcome, failure = fingerprint(folder), _FINE, None
         try:
-            tree = StoredStep(folder).restore(like)
+            tree = StoredStep(folder).restore(like, self._model)
         except Exception as error:
             damaged = isinstance(error, CheckpointError) and not isinstance(error, NewerFormatError)
             outcome, failure = _DAMAGED if damaged else _FAILED, error

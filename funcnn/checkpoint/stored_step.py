@@ -20,10 +20,12 @@ from funcnn.checkpoint.files import CheckpointError, require_file
 from funcnn.checkpoint.manifest import MANIFEST, PYTHON_KINDS, read_manifest
 from funcnn.checkpoint.migration import restore_migrated
 from funcnn.checkpoint.placing import requested_sharding
+from funcnn.checkpoint.reforming import HINT, conversion, forms_in
 from funcnn.checkpoint.report import section
 from funcnn.checkpoint.safetensors_file import read_header, read_safetensors
 from funcnn.checkpoint.snapshot import flatten, show
 from funcnn.checkpoint.tensor import FileTensor, as_bytes
+from funcnn.core import Module
 from funcnn.core.memory import aligned_zeros
 
 # More than the cores, since some are waiting for the disk.
@@ -86,6 +88,10 @@ def _difference(record: Record, like: Any) -> str | None:
     if (shape, dtype) != (wanted_shape, wanted_dtype):
         return f"saved {dtype}{list(shape)}, `like` has {wanted_dtype}{list(wanted_shape)}"
     return None
+
+
+def _shaped_like(record: Record, like: Any) -> Record:
+    return record | {"shape": list(like.shape)}
 
 
 def _weaken(array: jax.Array) -> jax.Array:
@@ -208,10 +214,16 @@ class StoredStep:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _match(self, likes: dict[Any, Any]) -> list[Record]:
-        """The record of each leaf of `like`. Raises with every difference between the two trees."""
+    def _match(self, likes: dict[Any, Any], model: Module | None) -> list[tuple[Record, Any]]:
+        """The record of each leaf of `like`, and its `conversion`. Raises with every difference between the trees."""
         records = {tuple(record["path"]): record for record in self.manifest["leaves"]}
-        differences = {path: _difference(records[path], likes[path]) for path in likes if path in records}
+        common = {path: leaf for path, leaf in likes.items() if path in records}
+        forms = forms_in(model, ((path, getattr(leaf, "shape", ())) for path, leaf in common.items()))
+        changes = {path: conversion(records[path], leaf, forms.get(path)) for path, leaf in common.items()}
+        differences = {
+            path: _difference(_shaped_like(records[path], leaf) if changes[path] else records[path], leaf)
+            for path, leaf in common.items()
+        }
         sections = {
             "Not in the step": [show(path) for path in likes if path not in records],
             "Not in `like`": [show(path) for path in records if path not in likes],
@@ -219,33 +231,44 @@ class StoredStep:
         }
         if any(sections.values()):
             text = "\n".join(section(title, lines) for title, lines in sections.items() if lines)
-            raise ValueError(f"{self.folder} was saved from a tree that differs from `like`.\n{text}")
-        return [records[path] for path in likes]
+            error = ValueError(f"{self.folder} was saved from a tree that differs from `like`.\n{text}")
+            if any(cause and len(records[path].get("shape", ())) > 1 for path, cause in differences.items()):
+                error.add_note(HINT)
+            raise error
+        return [(records[path], changes[path]) for path in likes]
 
-    def restore(self, like: Any) -> Any:
+    def restore(self, like: Any, model: Module | None = None) -> Any:
         """The tree, placed as `like` is. Only blocks that this process's devices need are read."""
-        return restore_migrated(
-            like, {tuple(record["path"]) for record in self.manifest["leaves"]}, self._read
-        )
+        saved = {tuple(record["path"]) for record in self.manifest["leaves"]}
+        return restore_migrated(like, saved, functools.partial(self._read, model))
 
-    def _read(self, like: Any) -> Any:
+    def _read(self, model: Module | None, like: Any) -> Any:
         likes, structure = flatten(like)
         leaves: list[Any] = []
-        reading: collections.deque[tuple[Record, Any, Buffers, list[Future[None]], int]] = collections.deque()
+        reading: collections.deque[tuple[Record, Any, Any, Buffers, list[Future[None]], int]] = (
+            collections.deque()
+        )
 
         def finish_oldest() -> int:
-            record, leaf, buffers, futures, size = reading.popleft()
+            record, change, leaf, buffers, futures, size = reading.popleft()
             for future in futures:
                 future.result()
+            if change:
+                array, record = change(*buffers.values()), _shaped_like(record, leaf)
+                buffers = _allocate(record, leaf)
+                for box, buffer in buffers.items():
+                    buffer[...] = array[within(box, whole(array.shape))]
             leaves.append(_finish(record, leaf, buffers))
             return size
 
         pool, ahead = ThreadPoolExecutor(_THREADS), 0
         try:
-            for record, leaf in zip(self._match(likes), likes.values(), strict=True):
-                buffers = _allocate(record, leaf)
+            for (record, change), leaf in zip(self._match(likes, model), likes.values(), strict=True):
+                buffers = _allocate(record, None if change else leaf)
                 size = sum(buffer.nbytes for buffer in buffers.values())
-                reading.append((record, leaf, buffers, self._start(pool, record, buffers, buffers), size))
+                reading.append(
+                    (record, change, leaf, buffers, self._start(pool, record, buffers, buffers), size)
+                )
                 ahead += size
                 while ahead > _AHEAD_BYTES and len(reading) > 1:
                     ahead -= finish_oldest()

@@ -17,6 +17,9 @@ from jax import Array
 from funcnn.core import Module, stored
 from funcnn.core.forms import Encoded, Layout, Region, Shape
 
+# Most mesh sizes divide this, so the shape of a padded vocabulary seldom depends on the mesh.
+VOCABULARY_MULTIPLE = 128
+
 
 def laid_out(module: Module, name: str) -> Array:
     """A bound module's leaf, decoded but still in its layout."""

@@ -13,15 +13,13 @@ from funcnn.core.paths import tree_name
 from funcnn.core.rewrite import swap_leaves
 from funcnn.core.selection import select
 from funcnn.layers import Embedding, Linear, MultiheadAttention
-from funcnn.layers.layouts import AxisLayout, Fused, Padded
+from funcnn.layers.layouts import VOCABULARY_MULTIPLE, AxisLayout, Fused, Padded
 from funcnn.sharding.meshes import auto_twin, axis_size, checked_spec, named
 
 M = TypeVar("M", bound=Module)
 Parts = int | Sequence[int]
 Style = str | tuple[str, Parts]
 
-# Most mesh sizes divide this, so the padded shape, and with it a saved run, does not depend on the mesh.
-VOCABULARY_MULTIPLE = 128
 _LAYERS: dict[str, tuple[type[Module], ...]] = {
     "column": (Linear,),
     "row": (Linear,),
