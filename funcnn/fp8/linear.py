@@ -1,10 +1,12 @@
 """`FP8Linear`, and the conversion of a model's `Linear` layers to it."""
 
+import dataclasses
 import functools
 import math
 import operator
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -14,7 +16,7 @@ from funcnn.core import Buffer, Module, Param, replace
 from funcnn.core.node import altered, walk
 from funcnn.core.precision import product_operands
 from funcnn.core.selection import Where, select
-from funcnn.fp8.product import BLOCK, Operand, product
+from funcnn.fp8.product import BLOCK, Operand, Scaling, product
 from funcnn.fp8.rounding import E4M3, largest, narrow, scale_for
 from funcnn.fp8.tensor import WEIGHT_DTYPES, Scaled, check_dtype
 from funcnn.functional.linear import check_features
@@ -25,6 +27,23 @@ from funcnn.ops.linear import plus_bias
 Recipe = Literal["tensorwise", "rowwise", "blockwise", "delayed"]
 
 _HISTORY_LENGTH = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """A layer's map from any rows of an input, whose scale fits `amax` if all rows share one."""
+
+    weight: Operand
+    bias: Array | None
+    amax: Array | None
+    scaling: Scaling = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: Array) -> Array:
+        left = Operand(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "input", axis=1)
+        y = product(left if self.amax is None else left.round(self.amax), self.weight, self.scaling, x.dtype)
+        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        return y if self.bias is None else plus_bias(y, self.bias)
 
 
 class FP8Linear(Linear):
@@ -95,20 +114,19 @@ class FP8Linear(Linear):
         return rounded.astype(weight.dtype) + (weight - fixed)
 
     def _affine(self, x: Array, weight: Array, bias: Array | None) -> Array:
+        return operator.call(*self._deferred(x, weight, bias))
+
+    def _deferred(self, x: Array, weight: Array, bias: Array | None) -> tuple[Any, Array]:
         # A low-memory weight is decoded to float32 in any model, so its bias says how wide the model is.
         plain = weight if self.weight_dtype is None else x if bias is None else bias
         x, _ = product_operands(input=x, weight=plain)
         check_features(x, weight.shape[1])
-        left = Operand(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "input", axis=1)
         right = Operand(weight, "weight", axis=1)
         if self.recipe == "rowwise" or self.recipe == "blockwise":
             # Scales lie across the sum, so each product rounds its operands anew.
-            y = product(left, right, self.recipe, x.dtype)
-        else:
-            amax = self._delayed_amax(x) if self.recipe == "delayed" else None
-            y = product(left.round(amax), right.round(), "tensorwise", x.dtype)
-        y = y.reshape(*x.shape[:-1], weight.shape[0])
-        return y if bias is None else plus_bias(y, bias)
+            return _Product(right, bias, None, self.recipe), x
+        amax = self._delayed_amax(x) if self.recipe == "delayed" else largest(lax.stop_gradient(x))
+        return _Product(right.round(), bias, amax, "tensorwise"), x
 
     def _output_layout(self) -> AxisLayout | None:
         layout = super()._output_layout()

@@ -1,18 +1,23 @@
 """Losses over classes: negative log-likelihood and cross entropy."""
 
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from funcnn.core.precision import accumulator, product_operands
+from funcnn.core.split import Roles, current_split, inferred
 from funcnn.functional._arguments import widened
 from funcnn.functional.ids import checked_ids
 from funcnn.functional.linear import check_features
 from funcnn.functional.loss import check_reduction, reduce_losses
 from funcnn.ops import loss as ops
+from funcnn.ops.projected_loss import Projection, projected_cross_entropies
 
 
 def nll_loss(
@@ -83,7 +88,8 @@ def linear_cross_entropy(
 ) -> Array:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, a few rows at a time.
 
-    Neither the forward nor the backward pass holds all the logits.
+    Neither the forward nor the backward pass holds all the logits. On a mesh, each device takes its own rows: a weight
+    that FSDP splits is gathered once, and one that is split by vocabulary over the model axis stays split.
 
     Args:
         input: `(N, in_features)` or `(in_features,)`.
@@ -97,7 +103,7 @@ def linear_cross_entropy(
     """
     x, _ = product_operands(input=input, linear_weight=linear_weight)
     dtype = accumulator(x.dtype)
-    matrix = jnp.asarray(linear_weight, dtype)
+    matrix = jnp.asarray(linear_weight)
     bias = None if linear_bias is None else jnp.asarray(linear_bias, dtype)
     _check_projection(x, matrix, bias)
     shape = (*x.shape[:-1], *matrix.shape[:-1])
@@ -106,13 +112,39 @@ def linear_cross_entropy(
     ignored = -100 if ignore_index is None else ignore_index
     labels = _checked_target(target, shape, ignored, label_smoothing)
     weights = _class_weights(weight, len(matrix), dtype)
-    divisor = _divisor(shape, labels, weights, ignored, dtype)
+    project = Projection.of(matrix, bias, x.dtype)
+    return projected_loss(project, x, shape, labels, weights, reduction, ignored, label_smoothing)
 
+
+def projected_loss(
+    project: Any,
+    rows: Any,
+    shape: tuple[int, ...],
+    labels: Array,
+    weights: Array | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Array:
+    """The `cross_entropy` of `project(rows)`, which is of this `shape` but for padding, with checked arguments."""
     summed = check_reduction(reduction) != "none"
-    settings = {"ignore_index": int(ignored), "smoothing": float(label_smoothing), "summed": summed}
-    losses = ops.projected_cross_entropies(x, matrix, bias, labels, weights, **settings)
+    x = jax.tree.leaves(rows)[0]
+    split = inferred(x, Roles()) if current_split() is None and len(shape) > 1 else current_split()
+    axes = () if split is None else (*split.batch, *filter(None, [split.context]))
+    losses = projected_cross_entropies(
+        project,
+        rows,
+        labels,
+        weights,
+        logits=shape[_class_axis(shape) :],
+        ignore_index=int(ignore_index),
+        smoothing=float(smoothing),
+        summed=summed,
+        split=NamedSharding(split.mesh, PartitionSpec(axes)) if split and axes else None,
+    )
     if not summed:
         return losses
+    divisor = _divisor(shape, labels, weights, ignore_index, losses.dtype)
     # Written as a sum over rows, which is how `accumulate` learns that microbatches add up.
     total = jnp.pad(losses[None], (0, max(math.prod(x.shape[:-1]) - 1, 0))).sum()
     # When every target is ignored, the mean is NaN but its gradients are zero, as in PyTorch.

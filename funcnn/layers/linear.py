@@ -1,6 +1,7 @@
 """The fully connected layer."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,7 +10,9 @@ from jax.typing import DTypeLike
 import funcnn.functional as F
 from funcnn import init
 from funcnn.core import Module, Param, stored
-from funcnn.layers.layouts import AxisLayout, Fused, laid_out
+from funcnn.core.precision import product_operands
+from funcnn.layers.layouts import AxisLayout, Fused, Padded, laid_out
+from funcnn.ops.projected_loss import Projection
 
 __all__ = ["Linear"]
 
@@ -54,6 +57,27 @@ class Linear(Module):
     def _affine(self, x: Array, weight: Array, bias: Array | None) -> Array:
         """The product with an `(out, in)` weight. A subclass may compute it another way."""
         return F.linear(x, weight, bias)
+
+    def _projection(self, x: Array) -> tuple[Any, Any] | None:
+        """This layer as a tree `project` and arrays of `rows`, such that `project` maps any of those to its outputs.
+
+        A padded vocabulary stays padded. None if a subclass computes the output in a way of its own.
+        """
+        kinds = type(self).__mro__
+        owners = [next(kind for kind in kinds if name in vars(kind)) for name in ("_affine", "_deferred")]
+        if type(self).forward is not Linear.forward or owners[0] is not owners[1]:
+            return None
+        if isinstance(layout := self._output_layout(), Padded):
+            weight = laid_out(self, "weight")
+            bias = None if self.bias is None else self._arranged_bias(dataclasses.replace(layout, axis=0))
+        else:
+            weight, bias = vars(self)["weight"]._load(stored(self, "weight")), self.bias
+        return self._deferred(x, weight.T if self.transposed else weight, bias)
+
+    def _deferred(self, x: Array, weight: Array, bias: Array | None) -> tuple[Any, Array]:
+        """`_affine`, in the form of `_projection`."""
+        x, _ = product_operands(input=x, weight=weight)
+        return Projection.of(weight, bias, x.dtype), x
 
     def _plus_product(self, output: Array, x: Array, weight: Array) -> Array:
         """This layer's `output` plus `x @ weight.T`, which leaves the parts of a fused layer on their devices."""

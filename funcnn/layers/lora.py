@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from funcnn.core import Module, Param, Wrapper, replace
 from funcnn.core.explicit import on_auto_axes
 from funcnn.core.node import altered, walk, walk_leaves
 from funcnn.core.paths import Tree, layer_names, listing, nest
-from funcnn.core.precision import accumulator
+from funcnn.core.precision import accumulator, product_operands
 from funcnn.core.rewrite import rebuild, swap_leaves
 from funcnn.core.scope import gather
 from funcnn.core.selection import Where, select
@@ -25,6 +26,7 @@ from funcnn.core.slots import Slot, entries, slots
 from funcnn.layers.dropout import Dropout
 from funcnn.layers.linear import Linear
 from funcnn.layers.ties import untie
+from funcnn.ops.projected_loss import Projection
 
 __all__ = ["lora", "merge_lora"]
 
@@ -64,6 +66,19 @@ class Factor(Module):
         return F.linear(x, self.weight)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Adapted:
+    """The projection of an adapted layer, whose rows are the base's and the output of `lora_A`."""
+
+    base: Any
+    adapter: Any
+
+    def __call__(self, rows: tuple[Any, Array]) -> Array:
+        output, added = self.base(rows[0]), self.adapter(rows[1])
+        return (output + added).astype(output.dtype)
+
+
 class LoRA(Wrapper):
     """`module(x) + alpha / rank * B @ A @ x`. `B` starts at zero."""
 
@@ -79,6 +94,15 @@ class LoRA(Wrapper):
         output = self.module(input)
         # Float32 factors must not widen the activations of a half-precision model.
         return self.module._plus_product(output, low, self.lora_B.weight).astype(output.dtype)
+
+    def _projection(self, x: Array) -> tuple[Any, Any] | None:
+        """As `Linear._projection`."""
+        if (base := self.module._projection(x)) is None:
+            return None
+        low, b = self.lora_A(self.lora_dropout(x)) * (self.alpha / self.rank), self.lora_B.weight
+        low, _ = product_operands(input=low, weight=b)
+        b = jnp.pad(b, ((0, jax.eval_shape(operator.call, *base).shape[-1] - len(b)), (0, 0)))
+        return _Adapted(base[0], Projection.of(b, None, low.dtype)), (base[1], low)
 
     @property
     def weight(self) -> Any:

@@ -46,7 +46,19 @@ class Remat(Wrapper):
     """Runs `module` again in the backward pass instead of keeping its activations.
 
     It adds no path segment, so the trees, state-dict keys and dropout masks are those of `module`.
+
+    Args:
+        module: What to run again.
+        policy: One of `jax.checkpoint_policies`, which names the results to keep. By default none is kept.
     """
+
+    def __init__(self, module: Module, *, policy: Callable[..., Any] | None = None) -> None:
+        if policy is not None and (isinstance(policy, Module) or not callable(policy)):
+            raise TypeError(
+                f"expected a policy such as jax.checkpoint_policies.dots_saveable, or None, got {policy!r}."
+            )
+        super().__init__(module)
+        self.policy = policy
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
@@ -61,7 +73,9 @@ class Remat(Wrapper):
 
         # A loop already keeps XLA from merging the second run into the first.
         with _eager_body(_is_eager()):
-            output, (written, outputs) = jax.checkpoint(body, prevent_cse=not outer.layer)()
+            output, (written, outputs) = jax.checkpoint(
+                body, prevent_cse=not outer.layer, policy=self.policy
+            )()
         outer.absorb(Effects(written, list(zip(paths, outputs, strict=True))))
         return output
 
@@ -98,6 +112,10 @@ class Scan(Module):
         return self.n
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._loop(lambda block, x, _: (block(x, *args, **kwargs), None), x)[0]
+
+    def _loop(self, step: Callable[[Any, Any, Array], tuple[Any, Any]], x: Any) -> tuple[Any, Any]:
+        """Repeats `x, y = step(block, x, index)`. Returns the last `x`, and the `y` of all layers, stacked."""
         outer = scope_of(self)
         block = vars(self)["block"]
         inside = outer.fork()
@@ -111,14 +129,14 @@ class Scan(Module):
             # The body may run several times, and must draw the same keys.
             outer.keys.counts.subtract(outer.keys.counts - counts)
             scope = inside(layer[1], (layer[0],))
-            output = bind(block, scope, self._fn_segments("block"))(carry, *args, **kwargs)
+            output, y = step(bind(block, scope, self._fn_segments("block")), carry, layer[0])
             dtypes[:] = [jax.tree.map(jnp.result_type, output)]
-            return _as_carry(output, carry), _arrays_of(scope, paths)
+            return _as_carry(output, carry), (y, _arrays_of(scope, paths))
 
         loop: Callable[..., Any] = _in_turn if _is_eager() else jax.lax.scan
         while True:
             try:
-                x, (written, outputs) = loop(body, x, (jnp.arange(self.n), stacked))
+                x, (ys, (written, outputs)) = loop(body, x, (jnp.arange(self.n), stacked))
                 break
             except _Widened as wider:
                 x = jax.tree.map(jnp.asarray, x, wider.args[0])
@@ -132,7 +150,7 @@ class Scan(Module):
             for path, output in zip(paths, outputs, strict=True)
         ]
         outer.absorb(Effects(written, captured))
-        return jax.tree.map(jnp.asarray, x, dtypes[0])
+        return jax.tree.map(jnp.asarray, x, dtypes[0]), ys
 
 
 def _as_carry(output: Any, carry: Any) -> Any:

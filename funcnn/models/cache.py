@@ -36,7 +36,7 @@ class KVCache:
             values: `(batch, heads, tokens, width)`.
             mask: `(batch, 1, 1, tokens)`, false at padding.
         """
-        batch, _, tokens, _ = keys.shape
+        batch, tokens = len(keys), keys.shape[-2]
         if not isinstance(self.filled, jax.core.Tracer) and self.filled + tokens > self.length:
             raise ValueError(
                 f"expected at most {self.length} tokens in the cache, got {self.filled + tokens}."
@@ -45,8 +45,8 @@ class KVCache:
             mask = jnp.ones((batch, 1, 1, tokens), bool)
         return KVCache(
             self.length,
-            self._write(self.keys, keys, axis=2),
-            self._write(self.values, values, axis=2),
+            self._write(self.keys, keys, axis=keys.ndim - 2),
+            self._write(self.values, values, axis=values.ndim - 2),
             self._write(self.mask, mask, axis=3),
             jnp.asarray(self.filled + tokens, jnp.int32),
         )

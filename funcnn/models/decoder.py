@@ -1,98 +1,73 @@
-"""What decoder-only families share: causal attention over a cache, and the heads on top of a body."""
+"""What decoder-only families share: the body's inputs, and the heads on top of it."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from funcnn import layers as nn
 from funcnn.core import Module
+from funcnn.core.precision import floating
+from funcnn.models.blocks import Caches
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config
-from funcnn.models.family import Attend, check_tokens, last_where, padding_mask
-
-Caches = Sequence[KVCache | None]
-
-
-class CausalAttend(Module):
-    """Attention of each token to itself and those before it, or to the last `window` of those."""
-
-    def __init__(self, dropout: float, scale: float | None = None, window: int | None = None) -> None:
-        if window is not None and window <= 0:
-            raise ValueError(f"expected a positive sliding window or none, got {window}.")
-        self.attend = Attend(dropout, scale)
-        self.window = window
-
-    def forward(
-        self, q: Array, k: Array, v: Array, mask: Array | None, cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
-        grown: Any = cache and cache.append(k, v, mask)
-        if cache is None or cache.keys is None:
-            return self.attend(q, k, v, self._within_window(mask, 0, q, k), is_causal=True), grown
-        # A later call brings one token, which may see all that the cache holds.
-        mask = self._within_window(grown.mask, cache.filled, q, grown.keys)
-        return self.attend(q, grown.keys, grown.values, mask), grown
-
-    def _within_window(self, mask: Array | None, start: Array | int, q: Array, k: Array) -> Array | None:
-        if self.window is None or k.shape[2] <= self.window:
-            return mask
-        near = (start + jnp.arange(q.shape[2]))[:, None] - jnp.arange(k.shape[2]) < self.window
-        return near if mask is None else mask & near
+from funcnn.models.family import check_tokens, last_where, padding_mask
+from funcnn.models.loss import next_token_loss
+from funcnn.models.tokens import Tokens, packed
 
 
 class Decoder(Module):
-    """The body of a decoder-only model. A family gives it `config`, `depth`, `max_length` and `run`."""
+    """The body of a decoder-only model. A family gives it `config`, `max_length`, `run` and its children's names."""
 
-    depth: int
     max_length: int
+    table_name: str
+    blocks_name: str
 
-    def run(
-        self, input_ids: ArrayLike, positions: Array, mask: Array | None, caches: Caches
-    ) -> tuple[Array, Caches]:
-        """The hidden states, and each block's cache with these tokens appended."""
+    @property
+    def table(self) -> nn.Embedding:
+        return getattr(self, self.table_name)
+
+    @property
+    def depth(self) -> int:
+        return len(getattr(self, self.blocks_name))
+
+    def run(self, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:
+        """The hidden states of embedded tokens, and the caches with them appended."""
         raise NotImplementedError
 
     def forward(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
     ) -> Array:
-        """From ids of `(batch, length)` to hidden states of `(batch, length, width)`.
+        """From ids of `(batch, length)`, or their embeddings, to hidden states of `(batch, length, width)`.
 
         Where `position_ids` start again, a new document begins, which sees nothing before it.
         """
-        batch, length = check_tokens(input_ids, self.max_length if position_ids is None else None)
-        mask = padding_mask(attention_mask, (batch, length))
+        if (input_ids is None) == (inputs_embeds is None):
+            came = "neither" if input_ids is None else "both"
+            raise ValueError(f"expected either input_ids or inputs_embeds, got {came}.")
+        tokens = self.tokens(input_ids, attention_mask, position_ids, inputs_embeds)
+        x = self.table(input_ids) if inputs_embeds is None else floating(inputs_embeds, "inputs_embeds")
+        return self.run(x, tokens, None)[0]
+
+    def tokens(self, input_ids: Any, attention_mask: Any, position_ids: Any, inputs_embeds: Any) -> Tokens:
+        """The checked arguments of `forward`."""
+        if inputs_embeds is not None:
+            found, width = jnp.shape(inputs_embeds), self.table.embedding_dim
+            if len(found) != 3 or found[2] != width:
+                raise ValueError(f"expected inputs_embeds of shape (batch, length, {width}), got {found}.")
+            input_ids = inputs_embeds[..., 0]
+        shape = check_tokens(input_ids, self.max_length if position_ids is None else None)
+        mask = padding_mask(attention_mask, shape)
         if position_ids is None:
-            positions = jnp.arange(length)
-        else:
-            positions = _checked_positions(position_ids, (batch, length), self.max_length)
-            mask = _within_documents(jnp.broadcast_to(positions, (batch, length)), mask)
-        return self.run(input_ids, positions, mask, [None] * self.depth)[0]
-
-
-def _checked_positions(position_ids: Any, shape: tuple[int, int], limit: int) -> Array:
-    if np.shape(position_ids) not in (shape, (1, shape[1]), shape[1:]):
-        raise ValueError(f"expected position_ids of the ids' shape {shape}, got {np.shape(position_ids)}.")
-    if not isinstance(position_ids, jax.core.Tracer) and (last := np.asarray(position_ids).max()) >= limit:
-        raise ValueError(f"expected position_ids below {limit}, the most that this model allows, got {last}.")
-    return jnp.asarray(position_ids)
-
-
-def _within_documents(positions: Array, mask: Array | None) -> Array:
-    """`(batch, 1, length, length)`: true where the key is in the query's document and is not padding."""
-    real = jnp.ones(positions.shape, bool) if mask is None else mask[:, 0, 0]
-    # Padding may have any position, so each token is compared with the last real one before it.
-    latest = jax.lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), -1), axis=1)
-    before = jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
-    restarts = real & (before >= 0) & (positions <= jnp.take_along_axis(positions, before, axis=1))
-    documents = restarts.cumsum(axis=1)
-    return ((documents[:, :, None] == documents[:, None, :]) & real[:, None, :])[:, None]
+            return Tokens(jnp.arange(shape[1]), mask)
+        return packed(position_ids, mask, shape, self.max_length)
 
 
 class WithBody(Module):
@@ -105,9 +80,13 @@ class WithBody(Module):
     def body(self) -> Decoder:
         return getattr(self, self.body_name)
 
+    def embed(self, input_ids: ArrayLike) -> Array:
+        """The `inputs_embeds` that stand for these ids."""
+        return self.body.table(input_ids)
+
 
 class CausalLM(WithBody):
-    """A body and an `lm_head`, with the methods that `generate` calls."""
+    """A body and an `lm_head`, with its loss and the methods that `generate` calls."""
 
     lm_head: nn.Linear
 
@@ -117,24 +96,56 @@ class CausalLM(WithBody):
 
     def forward(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
     ) -> Array:
-        """From ids of `(batch, length)` to logits of `(batch, length, vocabulary)`."""
-        return self.lm_head(self.body(input_ids, attention_mask, position_ids))
+        """From ids of `(batch, length)`, or their embeddings, to logits of `(batch, length, vocabulary)`."""
+        return self.lm_head(self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds))
+
+    def loss(
+        self,
+        input_ids: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
+        reduction: str = "mean",
+    ) -> Array:
+        """The cross entropy of each label given the tokens before it, from a few rows of logits at a time.
+
+        The first token of a row or of a packed document has none before it, so its label does not count.
+
+        Args:
+            input_ids: `(batch, length)`.
+            labels: `(batch, length)`, not shifted; -100 does not count. By default the ids, without the padding.
+            attention_mask: `(batch, length)`, zero at the padding.
+            position_ids: `(batch, length)`. Where they start again, a new document begins.
+            inputs_embeds: `(batch, length, width)`, in place of `input_ids`.
+            reduction: `"mean"` over the labels that count, `"sum"`, or `"none"` for each label's loss.
+        """
+        if labels is None and input_ids is None:
+            raise ValueError("the loss needs labels when there are no input_ids to predict.")
+        x = self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds)
+        tokens = self.body.tokens(input_ids, attention_mask, position_ids, inputs_embeds)
+        if labels is None:
+            return next_token_loss(self.lm_head, x, input_ids, tokens, reduction)
+        return next_token_loss(self.lm_head, x, labels, tokens._replace(mask=None), reduction)
 
     def prefill(self, input_ids: Array, attention_mask: Array, length: int) -> tuple[Array, Caches]:
         """The logits that follow left-padded prompts, and caches with room for `length` tokens."""
         positions = jnp.maximum(jnp.cumsum(attention_mask, axis=1) - 1, 0)
-        mask = padding_mask(attention_mask, input_ids.shape)
-        x, caches = self.body.run(input_ids, positions, mask, [KVCache(length)] * self.body.depth)
+        tokens = Tokens(positions, padding_mask(attention_mask, input_ids.shape))
+        x, caches = self.body.run(self.embed(input_ids), tokens, [KVCache(length)] * self.body.depth)
         return self.lm_head(x[:, -1]), caches
 
     def decode(self, tokens: Array, caches: Sequence[Any]) -> tuple[Array, Caches]:
         """The logits that follow one more token in each row, `(batch,)`, and the caches with it."""
         positions = caches[0].mask.sum(axis=(1, 2, 3))[:, None]
-        x, grown = self.body.run(tokens[:, None], positions, None, caches)
+        x, grown = self.body.run(self.embed(tokens[:, None]), Tokens(positions), caches)
         return self.lm_head(x[:, -1]), grown
 
 
@@ -145,13 +156,15 @@ class SequenceClassifier(WithBody):
 
     def forward(
         self,
-        input_ids: ArrayLike,
+        input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
+        *,
+        inputs_embeds: ArrayLike | None = None,
     ) -> Array:
-        """From ids of `(batch, length)` to logits of `(batch, labels)`."""
-        x = self.body(input_ids, attention_mask, position_ids)
-        if (pad := self.config.get("pad_token_id")) is not None:
+        """From ids of `(batch, length)`, or their embeddings, to logits of `(batch, labels)`."""
+        x = self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds)
+        if input_ids is not None and (pad := self.config.get("pad_token_id")) is not None:
             return self.score(last_where(x, jnp.asarray(input_ids) != pad))
         if attention_mask is not None:
             return self.score(last_where(x, jnp.asarray(attention_mask) != 0))

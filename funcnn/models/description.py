@@ -17,6 +17,7 @@ from funcnn.interop import Imported
 from funcnn.layers import Identity, Linear, Remat, Scan
 from funcnn.layers.ties import untie
 from funcnn.models import resnet
+from funcnn.models.blocks import CausalAttend
 from funcnn.models.config import Config
 from funcnn.models.imported import Pretrained
 from funcnn.models.registry import UNKNOWN, family_of
@@ -88,8 +89,10 @@ def _layers(model: Module) -> dict[str, list[Module]]:
     found: dict[str, list[Module]] = {}
     for path, layer in walk(model):
         if type(layer) is not Remat:
-            for name in layer_names(path):
-                found.setdefault(name, []).append(layer)
+            for index, name in enumerate(layer_names(path)):
+                found.setdefault(name, []).append(
+                    layer.at(index) if isinstance(layer, CausalAttend) else layer
+                )
     return found
 
 

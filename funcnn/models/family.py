@@ -151,13 +151,24 @@ class Attend(Module):
         self.scale = scale
 
     def forward(self, q: Array, k: Array, v: Array, mask: Array | None, is_causal: bool = False) -> Array:
+        return merge_heads(self.prepared(q, k, v, mask)(is_causal=is_causal))
+
+    def prepared(self, q: Array, k: Array, v: Array, mask: Array | None) -> Callable[..., Array]:
+        """The attention as a function of its other options. It has its key, so a `lax.switch` can call it."""
         dropout = self.dropout if self.training else 0.0
         rng = self.next_rng() if dropout else None
         grouped = q.shape[1] != k.shape[1]
-        y = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal, scale=self.scale, enable_gqa=grouped, rng=rng
+        return partial(
+            F.scaled_dot_product_attention,
+            q,
+            k,
+            v,
+            mask,
+            dropout,
+            scale=self.scale,
+            enable_gqa=grouped,
+            rng=rng,
         )
-        return merge_heads(y)
 
 
 def check_tokens(input_ids: ArrayLike, max_length: int | None, name: str = "input_ids") -> tuple[int, int]:

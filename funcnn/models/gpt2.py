@@ -8,14 +8,15 @@ import math
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from funcnn import layers as nn
 from funcnn.core import Module
+from funcnn.models.blocks import Caches, CausalAttend, through
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config, Tracked
-from funcnn.models.decoder import Caches, CausalAttend, CausalLM, Decoder, SequenceClassifier
+from funcnn.models.decoder import CausalLM, Decoder, SequenceClassifier
 from funcnn.models.family import Family, activation, dense, head_width, output_layer, split_heads, table
+from funcnn.models.tokens import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +47,15 @@ class Attention(Module):
     def __init__(self, c: Options, index: int) -> None:
         self.head_dim = head_width(c.n_embd, c.n_head)
         scale = self.head_dim**-0.5 if c.scale_attn_weights else 1.0
-        if c.scale_attn_by_inverse_layer_idx:
-            scale /= index + 1
+        divisor = index + 1 if c.scale_attn_by_inverse_layer_idx else 1
         self.c_attn = dense(c.n_embd, 3 * c.n_embd, c.initializer_range, transposed=True)
-        self.attend = CausalAttend(c.attn_pdrop, scale)
+        self.attend = CausalAttend(c.attn_pdrop, scale, divisor=divisor)
         self.c_proj = dense(c.n_embd, c.n_embd, c.residual_std, transposed=True)
         self.resid_dropout = nn.Dropout(c.resid_pdrop)
 
-    def forward(self, x: Array, mask: Array | None, cache: KVCache | None) -> tuple[Array, KVCache | None]:
+    def forward(self, x: Array, tokens: Tokens, cache: KVCache | None) -> tuple[Array, KVCache | None]:
         q, k, v = (split_heads(part, self.head_dim) for part in jnp.split(self.c_attn(x), 3, axis=-1))
-        y, cache = self.attend(q, k, v, mask, cache)
+        y, cache = self.attend(q, k, v, tokens, cache)
         return self.resid_dropout(self.c_proj(y)), cache
 
 
@@ -78,33 +78,29 @@ class Block(Module):
         self.ln_2 = nn.LayerNorm(c.n_embd, c.layer_norm_epsilon)
         self.mlp = MLP(c)
 
-    def forward(self, x: Array, mask: Array | None, cache: KVCache | None) -> tuple[Array, KVCache | None]:
-        y, cache = self.attn(self.ln_1(x), mask, cache)
+    def forward(self, x: Array, tokens: Tokens, cache: KVCache | None) -> tuple[Array, KVCache | None]:
+        y, cache = self.attn(self.ln_1(x), tokens, cache)
         x = x + y
         return x + self.mlp(self.ln_2(x)), cache
 
 
 class GPT2Model(Decoder):
+    table_name, blocks_name = "wte", "h"
+
     def __init__(self, config: Config) -> None:
         config.require(add_cross_attention=False, is_causal=True)
         c = config.read(Options)
         self.config = config
-        self.depth, self.max_length = c.n_layer, c.n_positions
+        self.max_length = c.n_positions
         self.wte = table(c.vocab_size, c.n_embd, c.initializer_range)
         self.wpe = table(c.n_positions, c.n_embd, c.initializer_range)
         self.drop = nn.Dropout(c.embd_pdrop)
         self.h = [Block(c, index) for index in range(c.n_layer)]
         self.ln_f = nn.LayerNorm(c.n_embd, c.layer_norm_epsilon)
 
-    def run(
-        self, input_ids: ArrayLike, positions: Array, mask: Array | None, caches: Caches
-    ) -> tuple[Array, Caches]:
-        x = self.drop(self.wte(input_ids) + self.wpe(positions))
-        grown = []
-        for block, cache in zip(self.h, caches, strict=True):
-            x, cache = block(x, mask, cache)
-            grown.append(cache)
-        return self.ln_f(x), grown
+    def run(self, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:
+        x, caches = through(self.h, self.drop(x + self.wpe(tokens.positions)), tokens, caches)
+        return self.ln_f(x), caches
 
 
 class GPT2LMHeadModel(CausalLM):

@@ -6,15 +6,16 @@ On the Hub, older checkpoints hold each block's rotary frequencies as a tensor.
 import dataclasses
 
 from jax import Array
-from jax.typing import ArrayLike
 
 from funcnn import layers as nn
 from funcnn.core import Module
+from funcnn.models.blocks import Caches, CausalAttend, through
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config, Tracked
-from funcnn.models.decoder import Caches, CausalAttend, CausalLM, Decoder, SequenceClassifier
+from funcnn.models.decoder import CausalLM, Decoder, SequenceClassifier
 from funcnn.models.family import Family, activation, dense, head_width, output_layer, split_heads, table
 from funcnn.models.rope import Rotary, with_rope_changes
+from funcnn.models.tokens import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,13 +92,9 @@ class Attention(Module):
         self.attend = CausalAttend(c.attention_dropout, window=c.window(index))
         self.o_proj = dense(heads * self.head_dim, c.hidden_size, std, optional)
 
-    def forward(
-        self, x: Array, positions: Array, mask: Array | None, cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
+    def forward(self, x: Array, tokens: Tokens, cache: KVCache | None) -> tuple[Array, KVCache | None]:
         q, k, v = (split_heads(layer(x), self.head_dim) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        y, cache = self.attend(
-            self.rotary(q, positions, mask), self.rotary(k, positions, mask), v, mask, cache
-        )
+        y, cache = self.attend(self.rotary(q, tokens), self.rotary(k, tokens), v, tokens, cache)
         return self.o_proj(y), cache
 
 
@@ -120,35 +117,29 @@ class Block(Module):
         self.input_layernorm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
 
-    def forward(
-        self, x: Array, positions: Array, mask: Array | None, cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
-        y, cache = self.self_attn(self.input_layernorm(x), positions, mask, cache)
+    def forward(self, x: Array, tokens: Tokens, cache: KVCache | None) -> tuple[Array, KVCache | None]:
+        y, cache = self.self_attn(self.input_layernorm(x), tokens, cache)
         x = x + y
         return x + self.mlp(self.post_attention_layernorm(x)), cache
 
 
 class LlamaModel(Decoder):
+    table_name, blocks_name = "embed_tokens", "layers"
+
     def __init__(self, config: Config) -> None:
         config.require(is_causal=True)
         c = _options(config)
         width = c.head_dim or head_width(c.hidden_size, c.num_attention_heads)
         rotary = Rotary(config, width, c.max_position_embeddings)
         self.config = config
-        self.depth, self.max_length = c.num_hidden_layers, rotary.max_length
+        self.max_length = rotary.max_length
         self.embed_tokens = table(c.vocab_size, c.hidden_size, c.initializer_range, c.pad_token_id)
         self.layers = [Block(c, index, rotary) for index in range(c.num_hidden_layers)]
         self.norm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
 
-    def run(
-        self, input_ids: ArrayLike, positions: Array, mask: Array | None, caches: Caches
-    ) -> tuple[Array, Caches]:
-        x = self.embed_tokens(input_ids)
-        grown = []
-        for block, cache in zip(self.layers, caches, strict=True):
-            x, cache = block(x, positions, mask, cache)
-            grown.append(cache)
-        return self.norm(x), grown
+    def run(self, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:
+        x, caches = through(self.layers, x, tokens, caches)
+        return self.norm(x), caches
 
 
 class LlamaForCausalLM(CausalLM):

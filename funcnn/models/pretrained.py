@@ -30,6 +30,7 @@ from funcnn.models.family import Family
 from funcnn.models.generation_config import generation_options, with_generation_options
 from funcnn.models.keys import matching, renamer
 from funcnn.models.registry import UNKNOWN, Architecture, choose, family_of, imported_model, standardized
+from funcnn.models.stacks import Policy, restacked
 from funcnn.sharding import Plan, parallelize
 from funcnn.sharding.meshes import axis_names
 
@@ -49,6 +50,8 @@ def from_pretrained(
     ignore: str | Sequence[str] = (),
     revision: str | None = None,
     rng: Array | None = None,
+    scan: bool = False,
+    remat: Policy = False,
 ) -> tuple[Any, Tree, Tree]:
     """A pretrained model with its `params` and `state`.
 
@@ -67,6 +70,9 @@ def from_pretrained(
         ignore: Globs of keys not to load. Those that the model has are initialised.
         revision: A branch, tag or commit on the Hub.
         rng: The key that initialises a new head. By default `jax.random.key(0)`.
+        scan: Puts a decoder's blocks under one `Scan`, so that any depth compiles as fast as one block. Their
+            arrays are stacked in `params`; files keep their keys.
+        remat: Puts each block in a `Remat`: True, or one of `jax.checkpoint_policies`.
     """
     files = ("config.json", ADAPTER_CONFIG, *COMPANIONS)
     folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
@@ -93,6 +99,7 @@ def from_pretrained(
             chosen = chosen.with_(**{name: changes[name] for name in _LABELS if name in changes})
             model = _built(build, chosen)
             _check_read(changes, original, chosen, model)
+        restacked(model, scan, remat)
         tensors = checkpoint.read(source, revision=revision)
 
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
@@ -106,6 +113,7 @@ def from_pretrained(
         if (adapted := family.adapt(chosen, tensors)) != chosen:
             model = _built(build, adapted)
         rename, fresh = _fitted(model, family, tensors, new_head, source)
+    model = restacked(model, scan, remat)
     if isinstance(sharding, Plan) and sharding.model_axis:
         model = _tensor_parallel(model, family, sharding)
     if isinstance(sharding, Plan):

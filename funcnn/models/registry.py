@@ -8,6 +8,7 @@ from funcnn.core import Module
 from funcnn.models import bert, gpt2, imported, llama, resnet, t5
 from funcnn.models.config import Config
 from funcnn.models.family import Family
+from funcnn.models.stacks import Policy, restacked
 
 Architecture = str | Callable[[Config], Module]
 
@@ -128,15 +129,24 @@ def choose(
     return family.architectures[name], config if family is resnet.TIMM else config.with_(architectures=[name])
 
 
-def from_config(config: Mapping[str, Any], *, architecture: Architecture | None = None) -> Any:
+def from_config(
+    config: Mapping[str, Any],
+    *,
+    architecture: Architecture | None = None,
+    scan: bool = False,
+    remat: Policy = False,
+) -> Any:
     """The model that the contents of a `config.json` describe. `model.init` gives it fresh weights.
 
     Args:
         config: At least `model_type`, or timm's `architecture`. Other options have their usual defaults.
         architecture: The name of a head, in place of the configuration's `architectures`.
+        scan: As for `from_pretrained`.
+        remat: As for `from_pretrained`.
     """
     config = config if isinstance(config, Config) else Config(config)
-    if (model := imported_model(config, {}, architecture, None)) is not None:
-        return model
-    build, config = choose(standardized(config), architecture, None)
-    return build(config)
+    model: Module | None = imported_model(config, {}, architecture, None)
+    if model is None:
+        build, config = choose(standardized(config), architecture, None)
+        model = build(config)
+    return restacked(model, scan, remat)

@@ -13,6 +13,7 @@ from jax import Array
 from funcnn import functional as F
 from funcnn.core import Module
 from funcnn.models.config import Config
+from funcnn.models.tokens import Tokens
 
 # The options without which each kind of scaling is not defined.
 _NEEDS = {
@@ -89,18 +90,15 @@ class Rotary(Module):
         stretched = self.kind in ("linear", "dynamic", "yarn")
         self.max_length = max(max_positions, int(self.trained_length * c.factor) if stretched else 0)
 
-    def forward(self, x: Array, positions: Array, mask: Array | None = None) -> Array:
-        """`mask` is the attention's. One with a row for each query tells packed documents apart."""
+    def forward(self, x: Array, tokens: Tokens) -> Array:
+        positions = tokens.positions
         if self.kind not in ("dynamic", "longrope"):
             return self._rotate(x, positions, jnp.asarray(self.frequencies))
-        longest = jnp.max(positions) + 1
-        if mask is None or mask.shape[2] == 1:
-            return self._rotate(x, positions, self._frequencies(longest))
+        if tokens.documents is None:
+            return self._rotate(x, positions, self._frequencies(jnp.max(positions) + 1))
         # These kinds depend on the input's length, so a packed document needs frequencies of its own.
-        positions = jnp.broadcast_to(positions, (len(x), x.shape[2]))
-        sees = mask[:, 0]
-        packed = (sees != sees.any(1, keepdims=True)).any()
-        lengths = jnp.where(packed, jnp.where(sees, positions[:, None], 0).max(-1) + 1, longest)
+        positions = jnp.broadcast_to(positions, tokens.documents.shape)
+        lengths = jnp.where(tokens.documents.any(), tokens.lengths(), jnp.max(positions) + 1)
 
         def token(x: Array, position: Array, length: Array) -> Array:
             return self._rotate(x[:, None], position[None], self._frequencies(length))[:, 0]

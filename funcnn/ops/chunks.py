@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from funcnn.core.precision import accumulator
+
 # A function of (shared arrays, one chunk of each array of rows) that returns one result a row.
 RowFunction = Callable[[Any, Any], Array]
 
@@ -60,10 +62,11 @@ def _total_jvp(
 
     def step(so_far: Any, chunk: tuple[Any, Array]) -> tuple[Any, Any]:
         value, (by_shared, by_rows) = differentiate(shared, *chunk)
-        return jax.tree.map(jnp.add, so_far, by_shared), (value, _continuous(by_rows))
+        return jax.tree.map(jnp.add, so_far, _continuous(by_shared)), (value, _continuous(by_rows))
 
     values: Any
-    by_shared, (values, by_rows) = lax.scan(step, jax.tree.map(jnp.zeros_like, shared), (rows, real))
+    zeros = [jnp.zeros_like(leaf, accumulator(leaf.dtype)) for leaf in _continuous(shared)]
+    by_shared, (values, by_rows) = lax.scan(step, zeros, (rows, real))
     pairs = zip(_continuous((by_shared, by_rows)), _continuous(tangents), strict=True)
     slopes = [
         (gradient.astype(values.dtype) * tangent.astype(values.dtype)).sum() for gradient, tangent in pairs
@@ -71,5 +74,5 @@ def _total_jvp(
     return values.sum(), jnp.stack(slopes).sum()
 
 
-def _continuous(derivatives: Any) -> list[Array]:
-    return [leaf for leaf in jax.tree.leaves(derivatives) if leaf.dtype != jax.dtypes.float0]
+def _continuous(tree: Any) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]

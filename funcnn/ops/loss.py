@@ -1,20 +1,12 @@
 """Cross entropy, at each position. The classes are dimension 1, or the only one."""
 
-import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from funcnn.ops.chunks import map_rows, sum_rows
 from funcnn.ops.dispatch import kernel
-from funcnn.ops.linear import linear
-
-# A chunk of `projected_cross_entropies` has about this many logits, unless too few rows would make its product slow.
-_CHUNK_LOGITS = 2**22
-_CHUNK_ROWS = 256
 
 
 def cross_entropies(
@@ -67,41 +59,3 @@ def shares(ids: Array, weights: Array | None, classes: int, ignore_index: int, d
     """Each id's class weight: 0 if it is ignored, and NaN if it is out of range."""
     known = jnp.ones((), dtype) if weights is None else weights.at[ids].get(mode="clip")
     return jnp.where(ids == ignore_index, 0, jnp.where((ids >= 0) & (ids < classes), known, jnp.nan))
-
-
-@partial(jax.jit, static_argnames=("ignore_index", "smoothing", "summed"))
-def projected_cross_entropies(
-    x: Array,
-    matrix: Array,
-    bias: Array | None,
-    target: Array,
-    weights: Array | None,
-    *,
-    ignore_index: int,
-    smoothing: float,
-    summed: bool,
-) -> Array:
-    """The `cross_entropies` of `x @ matrix.T + bias`, or their sum, from a few rows of logits at a time.
-
-    The matrix has at least float32, in which the chunks' gradients add up. Each product has the dtype of `x`.
-    """
-
-    def losses(shared: Any, rows: tuple[Array, Array]) -> Array:
-        (matrix, bias, weights), (x, target) = shared, rows
-        logits = linear(
-            x, lax.collapse(matrix, 0, -1).astype(x.dtype), None if bias is None else bias.ravel()
-        )
-        logits = logits.reshape(*x.shape[:-1], *matrix.shape[:-1]).astype(matrix.dtype)
-        return cross_entropies(logits, target, weights, ignore_index, smoothing)
-
-    shared, rows = (matrix, bias, weights), (x, target)
-    if x.ndim == 1 or len(x) < 2:
-        return losses(shared, rows).sum() if summed else losses(shared, rows)
-    chunks = _chunk_count(len(x), math.prod(matrix.shape[:-1]))
-    return (sum_rows if summed else map_rows)(losses, shared, rows, chunks)
-
-
-def _chunk_count(rows: int, width: int) -> int:
-    """A power of two, which usually divides the rows. Even a small batch is split, in up to 8."""
-    needed = max(rows / max(_CHUNK_ROWS, _CHUNK_LOGITS / max(width, 1)), min(8, rows / 64), 2)
-    return 2 ** math.ceil(math.log2(needed))
