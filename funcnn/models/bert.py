@@ -116,6 +116,8 @@ class Block(Module):
 
 
 class Encoder(Module):
+    block_lists = ("layer",)
+
     def __init__(self, c: Options) -> None:
         self.layer = [Block(c) for _ in range(c.num_hidden_layers)]
 

@@ -23,7 +23,7 @@ class Decoder(Module):
 
     max_length: int
     table_name: str
-    blocks_name: str
+    block_lists: tuple[str]
 
     @property
     def table(self) -> nn.Embedding:
@@ -31,7 +31,7 @@ class Decoder(Module):
 
     @property
     def depth(self) -> int:
-        return len(getattr(self, self.blocks_name))
+        return len(getattr(self, self.block_lists[0]))
 
     def run(self, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:
         """The hidden states of embedded tokens, and the caches with them appended."""

@@ -85,7 +85,7 @@ class Block(Module):
 
 
 class GPT2Model(Decoder):
-    table_name, blocks_name = "wte", "h"
+    table_name, block_lists = "wte", ("h",)
 
     def __init__(self, config: Config) -> None:
         config.require(add_cross_attention=False, is_causal=True)

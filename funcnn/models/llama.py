@@ -124,7 +124,7 @@ class Block(Module):
 
 
 class LlamaModel(Decoder):
-    table_name, blocks_name = "embed_tokens", "layers"
+    table_name, block_lists = "embed_tokens", ("layers",)
 
     def __init__(self, config: Config) -> None:
         config.require(is_causal=True)

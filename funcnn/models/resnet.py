@@ -182,6 +182,8 @@ def stem(c: Options) -> tuple[Module, int]:
 class ResNet(Module):
     """From images of `(batch, channels, height, width)` to logits, or to pooled features with no classes."""
 
+    block_lists = ("layer1", "layer2", "layer3", "layer4")
+
     def __init__(self, config: Config) -> None:
         c = _transformers_options(config) if config.get("model_type") == "resnet" else _timm_options(config)
         self.config = config

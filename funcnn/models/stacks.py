@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from funcnn.core import Module
-from funcnn.core.node import walk
+from funcnn.core.node import altered, children, walk
 from funcnn.core.rewrite import rebuild
 from funcnn.layers import Remat, Scan
 from funcnn.models.blocks import CausalAttend
@@ -23,27 +23,49 @@ def restacked(model: Module, scan: bool, remat: Policy) -> Any:
         )
     if not scan and not remat:
         return model
-    if not any(isinstance(module, Decoder) for _, module in walk(model)):
+    stacks = [module for _, module in walk(model) if _block_lists(module)]
+    if scan and not any(isinstance(module, Decoder) for module in stacks):
         raise NotImplementedError(
-            f"{'scan' if scan else 'remat'}= is implemented for GPT-2, Llama, Mistral and Qwen2, and this "
-            f"{type(model).__name__} is none of them. To recompute its blocks, name them: "
-            'fn.replace(model, fn.Remat, "encoder.layer.*").'
+            f"scan=True needs one of funcnn's own decoder-only families, such as GPT-2 or Llama, and this "
+            f"{type(model).__name__} is not one. Leave scan out."
+        )
+    if not stacks:
+        raise NotImplementedError(
+            f"remat= does not know the blocks of this {type(model).__name__}. Name them yourself: "
+            'fn.replace(model, fn.Remat, "layers.*").'
         )
 
     def wrapped(block: Module) -> Module:
         return Remat(block, policy=None if remat is True else remat) if remat else block
 
+    def stacked(blocks: Any) -> Module:
+        if scan:
+            return Scan(wrapped(_joined(list(blocks))), len(blocks))
+        return altered(blocks, {name: wrapped(block) for name, block in children(blocks)})
+
     def visit(_: Module, module: Module) -> Module:
-        if not isinstance(module, Decoder):
-            return module
-        blocks = list(getattr(module, module.blocks_name))
-        stack = Scan(wrapped(_joined(blocks)), len(blocks)) if scan else list(map(wrapped, blocks))
-        return module.with_(**{module.blocks_name: stack})
+        lists = {name: stacked(getattr(module, name)) for name in _block_lists(module)}
+        return module.with_(**lists) if lists else module
 
     return rebuild(model, visit)
+
+
+def _block_lists(module: Module) -> tuple[str, ...]:
+    """The names of the children that hold a module's blocks. A family's class declares them."""
+    return getattr(type(module), "block_lists", ())
 
 
 def _joined(blocks: list[Module]) -> Module:
     """The block that stands for all of a decoder's, which differ only in the settings of their attention."""
     layers = [layer for block in blocks for _, layer in walk(block) if isinstance(layer, CausalAttend)]
-    return rebuild(blocks[0], lambda _, new: new.joined(layers) if isinstance(new, CausalAttend) else new)
+
+    def join(_: Module, module: Module) -> Module:
+        return module.joined(layers) if isinstance(module, CausalAttend) else module
+
+    first, *others = (rebuild(block, join) for block in blocks)
+    for index, block in enumerate(others, 1):
+        if block != first:
+            raise NotImplementedError(
+                f"scan=True needs blocks that are alike, and block {index} differs from block 0. Leave scan out."
+            )
+    return first

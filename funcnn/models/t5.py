@@ -198,6 +198,8 @@ class Block(Module):
 class Stack(Module):
     """The encoder or the decoder. The first block holds the position bias that all of them use."""
 
+    block_lists = ("block",)
+
     def __init__(self, c: Options, embedding: nn.Embedding, is_decoder: bool) -> None:
         depth = c.num_decoder_layers if is_decoder and c.num_decoder_layers else c.num_layers
         self.is_decoder = is_decoder

@@ -122,6 +122,23 @@ def test_linear_cross_entropy_leaves_a_sharded_batch_where_it_is():
     assert collectives(projected_gradient, *arrays) == {"all-reduce"}
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_linear_cross_entropy_moves_its_weight_once_and_keeps_a_vocabulary_split(axis_type):
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (axis_type,) * 2)
+    arrays = normal(2048, 32), normal(1024, 32), np.where(np.arange(2048) % 3, ids(1024, 2048), -100)
+    specs = jax.P("data"), jax.P("model", "data"), jax.P("data")
+    placed = jax.device_put(arrays, tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    step = jax.jit(jax.value_and_grad(F.linear_cross_entropy, (0, 1))).lower(*placed).compile()
+    plain = jax.jit(jax.value_and_grad(lambda x, w, target: F.cross_entropy(x @ w.T, target), (0, 1)))
+    for got, want in zip(*map(jax.tree.leaves, (step(*placed), plain(*arrays))), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5 * abs(want).max())
+
+    # A device has half of the vocabulary and a quarter of the rows. It sums the gradients of both.
+    moved, head, rows = fn.sharding.collectives(step), arrays[1].nbytes / 2, arrays[0].nbytes / 4
+    assert moved.pop("all-gather") == (1, head)
+    assert sum(kind.bytes for kind in moved.values()) < 1.1 * (head + rows)
+
+
 def test_a_loss_module_refuses_traced_weights():
     with pytest.raises(TypeError, match=r"Build it outside jax\.jit"):
         jax.eval_shape(fn.CrossEntropyLoss, np.ones(3, np.float32))

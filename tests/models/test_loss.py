@@ -85,6 +85,23 @@ def test_a_packed_step_matches_transformers(architecture, options, axes, accumul
         assert_near(weight.detach().numpy() - after[name], weight.grad, 2e-4, name)
 
 
+def test_a_long_packed_loss_holds_no_square_mask_and_moves_its_head_once():
+    where = plan(data=2, context=2, model=2, fsdp=("data", "context"), context_axis="context")
+    sizes = {"model_type": "mistral", "vocab_size": 32767, "sliding_window": 64}
+    model = fn.models.from_config(CONFIG | sizes, scan=True, remat=True)
+    model = fn.sharding.parallelize(model, where.mesh, {"lm_head": "vocab"})
+    params = where.shard(jax.eval_shape(model.init, KEY), model)
+    tokens = where.shard_batch(jax.ShapeDtypeStruct((4, 16384), np.int32))
+
+    def loss(head, params, ids, mask, positions):
+        return model.apply(params | {"lm_head": head}, ids, None, mask, positions, method="loss")
+
+    compiled = jax.jit(jax.grad(loss)).lower(params["lm_head"], params, *[tokens] * 3).compile()
+    # A device has 2 x 8192 tokens. A byte for each of their keys, or of their logits, would be 256 MiB.
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+    assert sum(kind.bytes for kind in fn.sharding.collectives(compiled).values()) < 2**24
+
+
 def test_labels_and_padding(tmp_path):
     reference, model, params = tiny.pair("LlamaForCausalLM", tmp_path, num_hidden_layers=1)
     ids, mask = tiny.batch().values()

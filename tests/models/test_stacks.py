@@ -1,5 +1,7 @@
 """`scan=`, `remat=` and `inputs_embeds`: the decoders stay the same models."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -45,6 +47,15 @@ def test_an_export_notices_a_changed_window_under_a_scan(tmp_path):
         fn.models.save_pretrained(tmp_path, changed, jax.eval_shape(changed.init, jax.random.key(0)))
 
 
+def test_a_scan_refuses_blocks_that_differ():
+    def uneven(config):
+        model = fn.models.from_config(config)
+        return fn.replace(model, lambda _: fn.ReLU(), "model.layers.1.mlp.act_fn")
+
+    with pytest.raises(NotImplementedError, match="block 1 differs"):
+        fn.models.from_config(CONFIG, architecture=uneven, scan=True)
+
+
 def test_a_scan_has_the_same_initial_values_and_dropout():
     config = {"model_type": "gpt2", "vocab_size": tiny.VOCABULARY, **tiny.SMALL["gpt2"]}
     key, ids = jax.random.key(0), tiny.batch()["input_ids"]
@@ -66,6 +77,47 @@ def test_a_policy_decides_what_is_computed_again():
     assert products(jax.checkpoint_policies.dots_saveable) < 0.9 * products(True)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "bert", **tiny.SMALL["bert"]},
+        {"model_type": "t5", **tiny.SMALL["t5"], "num_layers": 1},
+        {"architecture": "resnet10t"},
+    ],
+    ids=["bert", "t5", "resnet"],
+)
+def test_the_other_families_compute_their_blocks_again(config):
+    inputs = {"input_ids": np.ones((2, 8), int)}
+    inputs |= {"decoder_input_ids": inputs["input_ids"]} if "d_model" in config else {}
+    args, inputs = ((np.ones((1, 3, 32, 32), np.float32),), {}) if "architecture" in config else ((), inputs)
+
+    def kept(model):
+        def pullback(key):
+            call = partial(model.apply, state=model.init_state(), **inputs)
+            return jax.vjp(lambda params: call(params, *args), model.init(key))[1]
+
+        return len(jax.tree.leaves(jax.eval_shape(pullback, jax.random.key(0))))
+
+    plain, lean = (fn.models.from_config(config, remat=remat) for remat in (False, True))
+    assert kept(lean) < kept(plain)
+
+
+def test_fp8_gives_the_same_loss_and_tokens_under_a_scan(tmp_path):
+    tiny.make("GPT2LMHeadModel", tmp_path)
+    ids = tiny.batch()["input_ids"][:, :6]
+
+    def outcome(**stack):
+        model, params, _ = fn.models.from_pretrained(tmp_path, **stack)
+        model = fn.fp8.convert_to_float8_training(model, recipe="delayed", weight_dtype=np.float16)
+        params, state = model.init(jax.random.key(0), reuse=params), model.init_state()
+        loss = jax.jit(partial(model.apply, method="loss"))(params, ids, state=state)
+        return loss, fn.models.generate(model, params, ids, 4, eos_token_id=(), state=state)
+
+    (got, got_tokens), (want, want_tokens) = outcome(scan=True, remat=True), outcome()
+    assert_near(got, want)
+    np.testing.assert_array_equal(got_tokens, want_tokens)
+
+
 def test_an_adapter_moves_between_a_tensor_parallel_scan_and_the_plain_model(tmp_path):
     tiny.make("LlamaForCausalLM", tmp_path / "base")
     plan, key, inputs = tiny.plan(data=4, model=2), jax.random.key(0), tiny.batch()
@@ -82,6 +134,10 @@ def test_an_adapter_moves_between_a_tensor_parallel_scan_and_the_plain_model(tmp
     for scan in (False, True):
         loaded, values, _ = fn.models.from_pretrained(tmp_path / "adapter", scan=scan)
         assert_near(tiny.outputs(loaded, values, inputs)[0], want)
+    prompts = [[5, 6, 7], [8], [9, 10]]
+    np.testing.assert_array_equal(
+        *(fn.models.generate(*pair, prompts, 4) for pair in ((model, params), (loaded, values)))
+    )
 
 
 @pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "LlamaForSequenceClassification"])
