@@ -91,6 +91,17 @@ def ignores_padding(module: Any) -> bool:
     return all(type(layer) in _ATTENTION for layer in layers)
 
 
+def most_keys(module: Any) -> int | None:
+    """The side of the causal mask, for a model that keeps one as a buffer and takes the last key to be the newest."""
+    masks = [mask for mask in module.buffers() if mask.dtype == torch.bool and mask.ndim == 4]
+    return min(mask.shape[-1] for mask in masks) if masks and _shifts(module) else None
+
+
+def _shifts(module: Any) -> bool:
+    # A model that transformers cannot compile has not been tried with a cache that is partly empty.
+    return ignores_padding(module) and not module._can_compile_fullgraph
+
+
 def _empty_cache(module: Any, room: int, shifting: bool) -> Any:
     if not module._supports_default_dynamic_cache():
         return None
@@ -132,8 +143,8 @@ def _step(module: Any, ids: Tensor, cache: Any, first: bool, **inputs: Any) -> t
 def prefill(module: Any, ids: Tensor, mask: Tensor, length: int) -> tuple[Tensor, dict[str, Any]]:
     if _takes(module, "pixel_values") and not any(hasattr(module.config, name) for name in _IMAGE_TOKEN):
         raise _unsupported(module, "it expects an image before the prompt")
-    # A model that transformers cannot compile has not been tried with a cache that is partly empty.
-    mask, shifting = mask.long(), ignores_padding(module) and not module._can_compile_fullgraph
+    mask, shifting = mask.long(), _shifts(module)
+    length = min(length, most_keys(module) or length)
     positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if _takes(module, "position_ids") else {}
     cache = _empty_cache(module, length, shifting)
     logits, cache = _step(module, ids, cache, True, attention_mask=mask, **positions)

@@ -65,7 +65,14 @@ class CausalLM(Generating):
         """The prompts for `prefill`."""
         from funcnn.models.imported import caches
 
-        return prompts.right_aligned(ids, mask, bucketed=caches.ignores_padding(self.origin()[1]))
+        module = self.origin()[1]
+        ids, mask = prompts.right_aligned(ids, mask, bucketed=caches.ignores_padding(module))
+        if (most := caches.most_keys(module)) is None:
+            return ids, mask
+        # Its cache has no more room than that, and makes room by dropping the padding on the left.
+        if (mask[:, :-1] > mask[:, 1:]).any():
+            raise ValueError(f"{type(module).__name__} takes no padding inside a prompt. Take it out.")
+        return ids[:, -most:], mask[:, -most:]
 
     def prefill(self, input_ids: Array, attention_mask: Array, length: int) -> tuple[Array, Any]:
         """The logits that follow left-padded prompts, and a cache with room for `length` tokens."""

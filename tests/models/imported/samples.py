@@ -26,7 +26,7 @@ SMALL = {
         "tie_word_embeddings": False,
     },
     "gpt_neo": {**_TOKENS, "hidden_size": 16, "num_heads": 2, "num_layers": 1, "window_size": 4}
-    | {"attention_types": [[["local"], 1]], "max_position_embeddings": 64, "tie_word_embeddings": False},
+    | {"attention_types": [[["local"], 1]], "max_position_embeddings": 16, "tie_word_embeddings": False},
     "mamba": {**_TOKENS, "hidden_size": 8, "state_size": 4, "num_hidden_layers": 1},
     "bart": {**_BOTH, "max_position_embeddings": 24, "forced_eos_token_id": 1},
     "whisper": {**_BOTH, "num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 24}
