@@ -123,9 +123,9 @@ def torchax_environment():
 
 
 def torchax(module, inputs, labels):
-    environment = torchax_environment()
+    environment, module = torchax_environment(), copy.deepcopy(module)
     with environment:
-        module = copy.deepcopy(module).to("jax")
+        module = module.to("jax")
     params, buffers = (
         {name: tensor.jax() for name, tensor in named}
         for named in (module.named_parameters(), module.named_buffers())
