@@ -7,6 +7,7 @@ from funcnn.core import Module
 from funcnn.core.node import altered, children, walk
 from funcnn.core.rewrite import rebuild
 from funcnn.layers import Remat, Scan
+from funcnn.models import imported
 from funcnn.models.blocks import CausalAttend
 from funcnn.models.decoder import Decoder
 
@@ -24,14 +25,16 @@ def restacked(model: Module, scan: bool, remat: Policy) -> Any:
     if not scan and not remat:
         return model
     stacks = [module for _, module in walk(model) if _block_lists(module)]
+    kind = getattr(model, "torch_class", type(model)).__name__
     if scan and not any(isinstance(module, Decoder) for module in stacks):
         raise NotImplementedError(
             f"scan=True needs one of funcnn's own decoder-only families, such as GPT-2 or Llama, and this "
-            f"{type(model).__name__} is not one. Leave scan out."
+            f"{kind} is not one. Leave scan out."
         )
-    if not stacks:
+    imported_blocks = {id(block) for block in imported.blocks_of(model)}
+    if not stacks and not imported_blocks:
         raise NotImplementedError(
-            f"remat= does not know the blocks of this {type(model).__name__}. Name them yourself: "
+            f"remat= does not know the blocks of this {kind}. Name them yourself: "
             'fn.replace(model, fn.Remat, "layers.*").'
         )
 
@@ -43,7 +46,9 @@ def restacked(model: Module, scan: bool, remat: Policy) -> Any:
             return Scan(wrapped(_joined(list(blocks))), len(blocks))
         return altered(blocks, {name: wrapped(block) for name, block in children(blocks)})
 
-    def visit(_: Module, module: Module) -> Module:
+    def visit(old: Module, module: Module) -> Module:
+        if id(old) in imported_blocks:
+            return wrapped(module)
         lists = {name: stacked(getattr(module, name)) for name in _block_lists(module)}
         return module.with_(**lists) if lists else module
 

@@ -4,11 +4,12 @@
 - `skeleton`: that module without its weights, and the initial values of one parameter.
 - `model`, `caches`, `whisper`: the funcnn model, and how it generates.
 - `weights`, `conversions`: between a checkpoint's tensors and the model's.
-- `parallel`: its tensor-parallel plan.
+- `parallel`, `blocks`: its tensor-parallel plan, and the layers that `remat=` recomputes.
 
-Only this file, `library`, `model`, `weights` and `parallel` can be imported without PyTorch.
+Only this file, `library`, `model`, `weights`, `parallel` and `blocks` can be imported without PyTorch.
 """
 
+from funcnn.models.imported.blocks import blocks_of
 from funcnn.models.imported.library import in_transformers
 from funcnn.models.imported.model import Pretrained, configured, root_of
 from funcnn.models.imported.parallel import tensor_parallel
@@ -16,6 +17,7 @@ from funcnn.models.imported.weights import exported, fitted, parameter_types
 
 __all__ = [
     "Pretrained",
+    "blocks_of",
     "configured",
     "exported",
     "fitted",

@@ -11,6 +11,9 @@ from funcnn.models.config import Config
 class Library:
     """The defaults suit a library whose checkpoints have its modules' keys. `module` is a PyTorch module."""
 
+    # The classes of the layers that its gradient checkpointing recomputes.
+    blocks: tuple[type, ...] = ()
+
     def configure(
         self, config: Config, changes: Mapping[str, Any], architecture: str | None, num_labels: int | None
     ) -> Config:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto import modeling_auto
 
 from funcnn.checkpoint.export import Tensor
@@ -66,6 +67,8 @@ def _found(patterns: Any, key: str) -> bool:
 
 
 class Transformers(Library):
+    blocks = (GradientCheckpointingLayer,)
+
     def configure(
         self, config: Config, changes: Mapping[str, Any], architecture: str | None, num_labels: int | None
     ) -> Config:

@@ -27,18 +27,21 @@ def greedy(reference, inputs, **options):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "axes"),
+    ("architecture", "options"),
     [
-        ("Qwen3ForCausalLM", {"model": 2}),
-        ("Gemma3ForCausalLM", None),  # a sliding window
-        ("GPTNeoForCausalLM", None),  # a window that counts from the last key
-        ("MambaForCausalLM", None),  # a recurrent state
-        ("BartForConditionalGeneration", None),
+        ("Qwen3ForCausalLM", {"sharding": plan(model=2)}),
+        ("Gemma3ForCausalLM", {"remat": True}),  # a sliding window
+        (
+            "GPTNeoForCausalLM",
+            {},
+        ),  # a window that counts from the last key, and positions that the text fills
+        ("MambaForCausalLM", {}),  # a recurrent state
+        ("BartForConditionalGeneration", {}),
     ],
 )
-def test_greedy_tokens_equal_transformers_with_left_padding(architecture, axes, tmp_path):
+def test_greedy_tokens_equal_transformers_with_left_padding(architecture, options, tmp_path):
     reference = make(architecture, tmp_path, noise=0.5)
-    model, params, state = from_pretrained(tmp_path, sharding=axes and plan(**axes))
+    model, params, state = from_pretrained(tmp_path, **options)
     want = greedy(reference, IDS, attention_mask=MASK.astype(int))
     assert len(np.unique(want[:, -8:])) > 3
     np.testing.assert_array_equal(generate(model, params, IDS, 10, attention_mask=MASK, state=state), want)
@@ -76,3 +79,7 @@ def test_a_model_that_cannot_generate_so_raises(tmp_path):
     model, params, state = from_pretrained(tmp_path, architecture="Qwen3Model")
     with pytest.raises(TypeError, match="Load a language model"):
         generate(model, params, IDS, state=state)
+    make("GPTNeoForCausalLM", tmp_path)
+    model, params, state = from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no padding inside"):
+        generate(model, params, [[5, 6, 7]], 2, attention_mask=[[1, 0, 1]], state=state)

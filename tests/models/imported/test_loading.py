@@ -10,9 +10,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import funcnn as fn
+from funcnn.core.node import walk
+from funcnn.core.paths import tree_name
 from funcnn.models import from_config, from_pretrained, save_pretrained
 from tests.models.imported.samples import assert_same, inputs_for, make
-from tests.models.tiny import plan, reopen, torch, transformers
+from tests.models.tiny import assert_near, plan, reopen, torch, transformers
 
 VIT = "ViTForImageClassification"
 
@@ -189,6 +191,7 @@ def test_overrides_reach_the_model_and_its_export(tmp_path):
         ({"architecture": "RobertaModel"}, ValueError, "Pass one of ViTModel"),
         ({"architecture": "pipeline"}, ValueError, "unknown architecture"),
         ({"architecture": "ViTModel", "num_labels": 3}, ValueError, f"classifier such as {VIT}"),
+        ({"scan": True}, NotImplementedError, f"this {VIT} is not one"),
         ({"num_labels": 0}, ValueError, "1 or more"),
     ],
 )
@@ -235,6 +238,35 @@ def test_a_model_axis_follows_the_models_own_plan(architecture, tmp_path):
     assert_same(reference, model, params, state)
     save_pretrained(tmp_path / "out", model, params, state)
     assert_same_weights(reference, *from_pretrained(tmp_path / "out"))
+
+
+def test_remat_keeps_the_gradients_and_the_export(tmp_path):
+    reference = make("Qwen3ForCausalLM", tmp_path)
+    ids = inputs_for(reference)["input_ids"]
+    model, params, state = from_pretrained(tmp_path, remat=True, sharding=plan(model=2))
+    assert isinstance(model.model.layers[0], fn.Remat)
+    got = jax.jit(jax.grad(lambda params: model.apply(params, ids, labels=ids, state=state).loss))(params)
+    reference(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
+    for key, value in fn.checkpoint.state_dict(model, got, state).items():
+        assert_near(value, reference.get_parameter(key).grad)
+    save_pretrained(tmp_path / "out", model, params, state)
+    assert_same_weights(reference, *from_pretrained(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("config", "blocks"),
+    [
+        (
+            {"model_type": "bart", "encoder_layers": 1, "decoder_layers": 1},
+            "encoder.layers.0 decoder.layers.0",
+        ),
+        # transformers has no checkpointing for this one.
+        ({"model_type": "mpnet", "num_hidden_layers": 2}, "encoder.layer.0 encoder.layer.1"),
+    ],
+)
+def test_remat_finds_the_blocks(config, blocks):
+    model = from_config(config, remat=True)
+    assert [tree_name(path) for path, layer in walk(model) if isinstance(layer, fn.Remat)] == blocks.split()
 
 
 def test_a_model_without_a_plan_warns_of_the_idle_axis(tmp_path):

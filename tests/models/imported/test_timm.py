@@ -56,7 +56,9 @@ def assert_same(reference, model, params, state):
 @pytest.mark.parametrize("name", SMALL)
 def test_a_model_loads_and_timm_opens_it_with_a_new_head(timm, name, tmp_path):
     assert_same(make(timm, name, tmp_path / "in"), *from_pretrained(tmp_path / "in"))
-    model, params, state = from_pretrained(tmp_path / "in", num_labels=3, config={"drop_path_rate": 0.5})
+    model, params, state = from_pretrained(
+        tmp_path / "in", num_labels=3, config={"drop_path_rate": 0.5}, remat=True
+    )
     save_pretrained(tmp_path / "out", model, params, state)
     reopened = timm.create_model(f"local-dir:{tmp_path / 'out'}", pretrained=True).eval()
     assert reopened.num_classes == 3
