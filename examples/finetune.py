@@ -1,7 +1,8 @@
 """Fine-tunes a language model from the Hugging Face Hub on a text file, and exports it for transformers.
 
-    python examples/finetune.py [MODEL] [TEXT_FILE] [--mesh 2x2] [--bfloat16] [--fp8] [--lora 8]
+    python examples/finetune.py [MODEL] [TEXT_FILE] [--mesh 2x2] [--fsdp] [--bfloat16] [--fp8] [--lora 8]
 
+The text's documents are packed into rows with no padding, and each sees only itself.
 Stop it at any time: the same command goes on from the last checkpoint.
 """
 
@@ -27,6 +28,7 @@ import funcnn as fn
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 16
 # A run can be resumed with more steps or on another mesh, but not with any of these changed.
 FIXED = ("model", "batch", "length", "lr", "lora", "fp8", "bfloat16", "no_dropout", "seed")
+FIXED += ("scan", "separator")
 
 
 def positive(text):
@@ -41,6 +43,15 @@ def mesh_shape(text):
     return tuple(map(int, re.split("[x×]", text)))
 
 
+def pattern(text):
+    try:
+        if re.compile(text).groups or re.match(text, ""):
+            raise re.error("it has a capturing group, or matches the empty text")
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"cannot split at {text!r}: {error}") from None
+    return text
+
+
 def parse(argv):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -49,6 +60,13 @@ def parse(argv):
     add("model", nargs="?", default="distilbert/distilgpt2", help="a Hub id or a folder (%(default)s)")
     add("text", nargs="?", type=Path, help="a text file (the Python language reference)")
     add("--encoding", default="utf-8", help="the text's encoding (%(default)s)")
+    add(
+        "--separator",
+        type=pattern,
+        default=r"\n{3,}",
+        metavar="REGEX",
+        help="what stands between documents (two blank lines)",
+    )
     add("--steps", type=positive, default=30, help="optimizer steps in all (%(default)s)")
     add("--batch", type=positive, default=4, help="sequences a step (%(default)s)")
     add("--length", type=positive, default=128, help="tokens a sequence (%(default)s)")
@@ -60,9 +78,13 @@ def parse(argv):
         metavar="DATAxMODEL",
         help="devices, simulated on a CPU (1x1)",
     )
+    add("--context", type=positive, default=1, metavar="WAYS", help="split each sequence over more devices")
+    add("--fsdp", action="store_true", help="split the weights and moments over the data and context devices")
     add("--bfloat16", action="store_true", help="compute in bfloat16; the weights stay float32")
     add("--fp8", action="store_true", help="compute the blocks' linear layers in FP8")
     add("--lora", type=positive, metavar="RANK", help="train only low-rank adapters")
+    add("--scan", action="store_true", help="compile one block for all layers")
+    add("--remat", action="store_true", help="recompute each block in the backward pass, to save memory")
     add("--no-dropout", action="store_true", help="turn the model's dropout off")
     add("--seed", type=int, default=0, help="for the order of the data, dropout and the sample (%(default)s)")
     add("--save-every", type=positive, default=10, metavar="STEPS", help="between checkpoints (%(default)s)")
@@ -75,8 +97,12 @@ def parse(argv):
     args = parser.parse_args(argv)
     if args.lr is None:
         args.lr = 1e-3 if args.lora else 1e-4
+    if args.length < 2:
+        parser.error("--length needs 2 or more: a token, and the next to predict")
     if args.batch % args.mesh[0]:
         parser.error(f"--batch {args.batch} does not divide over the mesh's {args.mesh[0]} data devices")
+    if args.length % args.context:
+        parser.error(f"--length {args.length} does not divide over the {args.context} devices of --context")
     if args.out and re.match(r"\w\w+:/", args.out.as_posix()):
         parser.error("--out needs a local or mounted folder, not a URL")
     if args.text is None and Path(args.model).is_file():
@@ -111,43 +137,60 @@ def load_tokenizer(model):
     return tokenizer
 
 
-def split(tokenizer, text, length):
-    """Rows of `length + 1` tokens to train on, and rows from the end of the text to hold out."""
-    ids = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
-    count = len(ids) // (length + 1)
+def tokenize(tokenizer, text, separator, end):
+    """The ids of each document. It starts as a prompt does, and ends with `end` so that the model learns to stop."""
+    texts = [part for part in re.split(separator, text) if part.strip()]
+    ending = [] if end is None else np.ravel(end)[:1].tolist()
+    return [one.ids + ([] if one.ids[-1:] == ending else ending) for one in tokenizer.encode_batch(texts)]
+
+
+def pack(documents, length):
+    """Full rows of `length` tokens. Positions start again with each document, and where a row has cut one."""
+    ids = np.array([token for document in documents for token in document], np.int32)
+    count = len(ids) // length
     if count < 2:
         sys.exit(
-            f"The text is too short: it has {len(ids)} tokens, and --length {length} needs {2 * (length + 1)} to "
+            f"The text is too short: it has {len(ids)} tokens, and --length {length} needs {2 * length} to "
             "train on one sequence and hold one out. Give more text, or a smaller --length."
         )
-    rows = ids[: count * (length + 1)].reshape(count, -1)
-    held = int(np.clip(count * HELD_OUT_SHARE, 1, HELD_OUT_MOST))
-    return rows[:-held], rows[-held:]
+    positions = np.concatenate([np.arange(len(document), dtype=np.int32) for document in documents])
+    ids, positions = (array[: count * length].reshape(count, length) for array in (ids, positions))
+    return {"input_ids": ids, "position_ids": np.minimum(positions, np.arange(length, dtype=np.int32))}
+
+
+def take(rows, index):
+    return {name: array[index] for name, array in rows.items()}
+
+
+def split(rows):
+    """The rows to train on, and rows from the end of the text to hold out."""
+    held = int(np.clip(len(rows["input_ids"]) * HELD_OUT_SHARE, 1, HELD_OUT_MOST))
+    return take(rows, slice(-held)), take(rows, slice(-held, None))
 
 
 def batch_at(rows, step, size, seed):
     """The rows of one step. They depend on the step alone, so a resumed run sees the same ones."""
-    epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(rows))
-    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(len(rows)) for epoch in set(epochs)}
-    return rows[[orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)]]
+    count = len(rows["input_ids"])
+    epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
+    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(count) for epoch in set(epochs)}
+    return take(rows, [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)])
 
 
 def is_encoder_decoder(model):
     return hasattr(model, "decoder_start_token_id")
 
 
-def token_losses(model, rows):
-    """The loss of each next token. An encoder-decoder model reads half of a row and writes the rest."""
-    if is_encoder_decoder(model):
-        source, targets = jnp.split(rows, [rows.shape[1] // 2], axis=1)
+def loss(model, batch, reduction="mean"):
+    """The loss of the next token. A model with no loss of its own reads a row as one text."""
+    if hasattr(model, "loss"):
+        return model.loss(batch["input_ids"], position_ids=batch["position_ids"], reduction=reduction)
+    ids = batch["input_ids"]
+    if is_encoder_decoder(model):  # It reads half of the row, and writes the rest.
+        source, targets = jnp.split(ids, [ids.shape[1] // 2], axis=1)
         logits = model(source, decoder_input_ids=model.shift_right(targets))
     else:
-        logits, targets = model(rows[:, :-1]), rows[:, 1:]
-    return fn.sharding.vocab_parallel_cross_entropy(logits, targets, reduction="none")
-
-
-def loss(model, rows):
-    return token_losses(model, rows).mean()
+        logits, targets = model(ids[:, :-1]), ids[:, 1:]
+    return fn.sharding.vocab_parallel_cross_entropy(logits, targets, reduction=reduction)
 
 
 def prepare(model, params, plan, args):
@@ -166,13 +209,15 @@ def prepare(model, params, plan, args):
 
 def evaluator(model, rows, plan, size):
     """A function from parameters to their mean loss on `rows`."""
-    row_losses = jax.jit(lambda params, batch: model.apply(params, batch, method=token_losses).mean(1))
+    token_losses = jax.jit(lambda params, batch: model.apply(params, batch, "none", method=loss))
+    count = len(rows["input_ids"])
     # Repeated rows fill the last batch, and are cut off again.
-    batches = np.resize(rows, (-(-len(rows) // size), size, rows.shape[1]))
+    batches = [take(rows, np.arange(start, start + size) % count) for start in range(0, count, size)]
 
     def evaluate(params):
-        losses = np.concatenate([row_losses(params, plan.shard_batch(batch)) for batch in batches])
-        return float(losses[: len(rows)].mean())
+        losses = np.concatenate([token_losses(params, plan.shard_batch(batch)) for batch in batches])[:count]
+        # Nothing predicts the first token of a document.
+        return float(losses.mean(where=rows["position_ids"] > 0 if hasattr(model, "loss") else True))
 
     return evaluate
 
@@ -202,7 +247,8 @@ def train(run, step, rows, plan, save, args):
 
 def sample(model, params, tokenizer, held_out, args):
     limit = getattr(model, "max_length", 1024)
-    ids = (tokenizer.encode(args.prompt).ids if args.prompt else held_out[0, :12].tolist())[-(limit // 2) :]
+    start = held_out["input_ids"][0, :12].tolist()
+    ids = (tokenizer.encode(args.prompt).ids if args.prompt else start)[-(limit // 2) :]
     tokens = fn.models.generate(
         model, params, [ids], min(48, limit // 2), top_p=0.9, rng=jax.random.key(args.seed)
     )
@@ -212,8 +258,11 @@ def sample(model, params, tokenizer, held_out, args):
 def load(args):
     """The plan, the model, its parameters and its tokenizer."""
     try:
-        plan = fn.sharding.Plan(fn.sharding.mesh(data=args.mesh[0], model=args.mesh[1]))
-        model, params, _ = fn.models.from_pretrained(args.model, sharding=plan)
+        mesh = fn.sharding.mesh(data=args.mesh[0], context=args.context, model=args.mesh[1])
+        plan = fn.sharding.Plan(mesh, fsdp=("data", "context") if args.fsdp else None, context_axis="context")
+        model, params, _ = fn.models.from_pretrained(
+            args.model, sharding=plan, scan=args.scan, remat=args.remat
+        )
     except (OSError, ValueError, NotImplementedError) as error:
         sys.exit(f"Cannot load {args.model}: {error}")
     if not hasattr(model, "prefill"):
@@ -264,7 +313,7 @@ def check_same_run(out, saved, settings, held_out_loss):
 
 def finetune(args):
     try:
-        text = read_text(args.text, args.encoding) if args.text else "\n".join(topics.values())
+        text = read_text(args.text, args.encoding) if args.text else "\n\n\n".join(topics.values())
     except OSError as error:
         sys.exit(f"Cannot read {args.text}: {error.strerror}.")
     settings = {name: getattr(args, name) for name in FIXED} | {
@@ -279,20 +328,29 @@ def finetune(args):
     check_exports(out, args.model, resuming)
 
     plan, base, params, tokenizer = load(args)
-    rows, held_out = split(tokenizer, text, args.length)
+    documents = tokenize(tokenizer, text, args.separator, base.config.get("eos_token_id"))
+    rows, held_out = split(pack(documents, args.length))
     settings["base model"] = digest(base, params)
-    print(f"{args.model}: {rows.size:,} tokens to train on and {held_out.size:,} held out. Writing to {out}.")
+    print(
+        f"{args.model}: {len(documents):,} documents, with {rows['input_ids'].size:,} tokens to train on and "
+        f"{held_out['input_ids'].size:,} held out. Writing to {out}."
+    )
     model, params = prepare(base, params, plan, args)
     evaluate = evaluator(model, held_out, plan, args.batch)
     opt = fn.optim.adamw(args.lr)
     run = fn.TrainState.create(params, opt, rng=jax.random.key(args.seed), model=model)
     del params
 
+    def unpacked_loss():
+        """What a checkpoint without a digest recorded: its rows were cut from the text as one document."""
+        whole = pack([tokenizer.encode(text, add_special_tokens=False).ids], args.length + 1)
+        return evaluator(model, split(whole)[1], plan, args.batch)(run.params)
+
     with manager:
         if not resuming:
             extra = {"settings": settings, "before": evaluate(run.params)}
         else:
-            check_same_run(out, manager.extra(), settings, lambda: evaluate(run.params))
+            check_same_run(out, manager.extra(), settings, unpacked_loss)
             extra = manager.extra() | {"settings": settings}
             run = manager.restore(like=run)
             if int(run.step) > args.steps:
@@ -315,7 +373,7 @@ def finetune(args):
 
 def main():
     args = parse(sys.argv[1:])
-    fn.configure_cpu(devices=args.mesh[0] * args.mesh[1])
+    fn.configure_cpu(devices=args.mesh[0] * args.context * args.mesh[1])
     # A log shows each step at once, and a console that lacks a character of the sample does not fail on it.
     sys.stdout.reconfigure(line_buffering=True, errors="replace")
     try:

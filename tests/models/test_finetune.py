@@ -27,7 +27,7 @@ _spec = importlib.util.spec_from_file_location("finetune", SCRIPT)
 finetune = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(finetune)
 
-TEXT = "".join(f"Café number {n} serves {n % 7} crêpes to Zoë.\n" for n in range(60))
+TEXT = "".join(f"Café number {n} serves {n % 7} crêpes to Zoë.\n" + "\n\n" * (n % 2) for n in range(60))
 SHORT_RUN = ["model", "text.txt", "--length", "16", "--lora", "2", "--steps", "2", "--out", "out"]
 
 
@@ -56,13 +56,16 @@ def held_out(output):
 def test_the_first_five_losses_and_the_export_equal_the_same_run_in_pytorch(tmp_path, capsys):
     output = run(capsys, *arguments(tmp_path), "--steps", 5, "--no-dropout", "--out", tmp_path / "out")
     reference = tiny.reopen(tmp_path / "model", "GPT2LMHeadModel")
-    rows, held = finetune.split(
-        tokenizers.Tokenizer.from_file(str(tmp_path / "model/tokenizer.json")), TEXT, 16
-    )
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "model/tokenizer.json"))
+    documents = [[*tokenizer.encode(text).ids, 1] for text in TEXT.split("\n\n\n")[:-1]]
+    rows, held = finetune.split(finetune.pack(documents, 16))
 
     def loss(model, rows):
-        ids = torch.tensor(rows).long()
-        return model(ids, labels=ids).loss
+        """Each piece of a document goes through the model alone."""
+        pieces = np.split(rows["input_ids"].ravel(), np.flatnonzero(rows["position_ids"] == 0)[1:])
+        pieces = [torch.tensor(piece[None]).long() for piece in pieces if len(piece) > 1]
+        total = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in pieces)
+        return total / np.count_nonzero(rows["position_ids"])
 
     before, want = loss(reference, held).item(), []
     opt = torch.optim.AdamW(reference.parameters(), lr=0.01)
@@ -74,7 +77,21 @@ def test_the_first_five_losses_and_the_export_equal_the_same_run_in_pytorch(tmp_
     np.testing.assert_allclose(list(losses(output).values()), want, atol=1e-3)
     for model in (reference, tiny.reopen(tmp_path / "out" / "model", "GPT2LMHeadModel")):
         np.testing.assert_allclose(held_out(output), [before, loss(model, held).item()], atol=1e-3)
-    assert "tokens/s" in output and "Sample:" in output
+    assert "30 documents" in output and "tokens/s" in output and "Sample:" in output
+
+
+def test_positions_start_again_with_each_document_and_each_row():
+    rows = finetune.pack([[1, 2, 3], [4, 5, 6, 7], [8, 9]], 4)
+    assert rows["input_ids"].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert rows["position_ids"].tolist() == [[0, 1, 2, 0], [0, 1, 2, 0]]
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
+def test_a_document_has_the_start_token_and_one_end_token(template):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 3, "b": 4}, []))
+    special = [("<s>", 2), ("</s>", 1)]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
+    assert finetune.tokenize(tokenizer, "ab| |b", r"\|", [1, 5]) == [[2, 3, 4, 1], [2, 4, 1]]
 
 
 def test_it_goes_on_after_ctrl_c_and_after_a_kill_as_if_never_stopped(tmp_path):
@@ -179,13 +196,13 @@ def test_it_overwrites_no_other_model_and_resumes_no_other_run(
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        ("GPT2LMHeadModel", ["--mesh", "4x2", "--bfloat16", "--fp8", "--lora", "4"]),
-        ("T5ForConditionalGeneration", ["--no-dropout", "--prompt", "Café"]),
+        ("GPT2LMHeadModel", "--mesh 2x2 --context 2 --fsdp --bfloat16 --fp8 --lora 4 --scan --remat"),
+        ("T5ForConditionalGeneration", "--no-dropout --prompt Café --remat"),
     ],
 )
 def test_the_options_together_learn_and_export(architecture, options, tmp_path, capsys):
     argv = arguments(tmp_path, architecture)
-    before, after = held_out(run(capsys, *argv, *options, "--steps", 20, "--out", tmp_path / "out"))
+    before, after = held_out(run(capsys, *argv, *options.split(), "--steps", 20, "--out", tmp_path / "out"))
     assert after < before - 0.1
     tiny.reopen(tmp_path / "out" / "model", architecture)
     assert (tmp_path / "out" / "adapter" / "adapter_config.json").exists() == ("--lora" in options)
@@ -212,7 +229,7 @@ def test_text_reads_the_same_however_it_was_saved(data, encoding, tmp_path):
     [
         (b"", [], "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", [], "is empty"),
-        (b"serves", [], "too short: it has 6 tokens, and --length 16 needs 34"),
+        (b"serves", [], "too short: it has 7 tokens, and --length 16 needs 32"),
         (b"PK\3\4\0\0", [], "not plain text"),
         (TEXT.encode() + b"\xe9", [], "cannot be read as utf-8.*0xe9.*--encoding"),
         (TEXT.encode("utf-16"), [], "cannot be read as utf-8"),
