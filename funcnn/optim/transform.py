@@ -132,7 +132,8 @@ class _Grouping:
 
 def _check_follows_schedule(glob: str, default: Rate, own: Rate | None) -> None:
     # `optax.inject_hyperparams` turns a schedule into a traced array.
-    if (callable(default) or isinstance(default, jax.core.Tracer)) and isinstance(own, Real) and own != 0:
+    fixed = isinstance(own, Real | Array) and not isinstance(own, jax.core.Tracer) and float(own) != 0
+    if (callable(default) or isinstance(default, jax.core.Tracer)) and fixed:
         raise ValueError(
             f'group {glob!r} sets "lr": {own}, which would not follow the schedule of the other parameters. Give '
             f'it "lr_scale", a multiple of their rate, or "lr": optax.constant_schedule({own}) to keep it fixed.'

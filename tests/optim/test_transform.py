@@ -159,4 +159,6 @@ def test_a_group_scales_a_schedule_and_cannot_leave_it_by_accident():
     with pytest.raises(ValueError, match="lr_scale"):
         optim.sgd(warm_up, groups=fixed)
     with pytest.raises(ValueError, match="lr_scale"):
+        optim.sgd(warm_up, groups={"head": {"lr": jnp.float32(1)}})
+    with pytest.raises(ValueError, match="lr_scale"):
         one_step(optax.inject_hyperparams(optim.sgd)(warm_up, groups=fixed), ones, ones)
