@@ -42,6 +42,8 @@ def _staged(call: Call, *operands: Any) -> Any:
 
 def _value(call: Call, *operands: Any) -> Any:
     traced = trace(Call.plain, call, *operands)
+    if traced.jaxpr.effects:  # JAX must see a callback to keep it, and to keep it in order.
+        return call.plain(*operands)
     return traced.out_tree.unflatten(_bind(Value(call), operands, traced.jaxpr.out_avals))
 
 

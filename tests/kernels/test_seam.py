@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import funcnn as fn
 import funcnn.functional as F
@@ -45,6 +46,19 @@ def test_the_pullback_of_one_mapped_row_can_be_called_alone():
         return pullback(cotangent)
 
     assert_same_values(*jax.jit(lambda x: (run(x), plain(run)(x)))(normal(3, 2, 4)))
+
+
+def test_an_optimizers_ordered_callback_runs_at_each_step():
+    seen, model = [], fn.Linear(4, 2)
+    log = optax.stateless(
+        lambda grads, _: jax.debug.callback(seen.append, grads["bias"], ordered=True) or grads
+    )
+    run = fn.TrainState.create(model.init(jax.random.key(0)), log)
+    step = fn.train_step(model, lambda model, x: model(x).sum(), log)
+    for _ in range(2):
+        run, _ = step(run, normal(3, 4))
+    jax.effects_barrier()
+    np.testing.assert_array_equal(seen, [[3, 3], [3, 3]])
 
 
 def test_the_maths_names_no_platform_and_no_compiler_hint():
