@@ -9,6 +9,9 @@ def ending_at(*ends):
 
 
 ROWS = [
-    Row("grouped, uneven", ending_at(1, 1, 9, 10), [(10, 3), (4, 3, 5)], every_transform=False),
+    *(
+        Row(f"grouped, {platform}", ending_at(1, 1, 9, 10), [(10, 3), (4, 3, 5)], platform)
+        for platform in ("cpu", "cuda", "tpu")
+    ),
     Row("grouped, few rows", ending_at(0, 2, 2, 3, 3), [(4, 3), (5, 3, 2)], every_transform=False),
 ]

@@ -1,4 +1,4 @@
-"""Grouped products. XLA:CPU multiplies every row by every group's matrix, so cut the groups into equal tiles."""
+"""Grouped products. The plain function multiplies every row by every matrix, so cut the groups into equal tiles."""
 
 import jax.numpy as jnp
 from jax import Array
