@@ -21,10 +21,11 @@ import time
 import warnings
 from pathlib import Path
 
+from benchmarks.scoreboard import QUICK_COMPILE, trace_quickly
+
 RESULTS = Path("build/architectures.jsonl")
 PAGE = Path("docs/scoreboard-architectures.md")
-QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-CPU_SECONDS = 120
+CPU_SECONDS = 60
 VERDICTS = ("right", "refused", "wrong", "unbuilt")
 
 
@@ -85,7 +86,7 @@ def record(model_type, verdict, reason, seconds=0.0):
 
 def work(types):
     """Judges some types. Each is recorded as refused first, which stands if it ends the process."""
-    import torch
+    import jax
     import transformers
 
     def too_slow(*_):
@@ -93,7 +94,10 @@ def work(types):
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    torch.set_num_threads(1)
+    trace_quickly()
+    # Many types are the same program.
+    jax.config.update("jax_compilation_cache_dir", ".jax_cache/architectures")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     signal.signal(signal.SIGPROF, too_slow)
     for model_type in types:
         record(model_type, "refused", "the process ended")
@@ -156,9 +160,9 @@ def main(arguments=None):
     waiting += [name for name, row in rows.items() if row["verdict"] in options.again]
     RESULTS.write_text("".join(json.dumps(row) + "\n" for name, row in rows.items() if name not in waiting))
     environment = os.environ | {"XLA_FLAGS": QUICK_COMPILE, "HF_HUB_OFFLINE": "1"}
-    # A process takes a few dozen types, which bounds its memory.
-    while waiting := sorted(set(waiting) - read().keys()):
-        subprocess.run([sys.executable, "-m", __spec__.name, "--worker", *waiting[:80]], env=environment)
+    # A process takes only so many types, which bounds its memory.
+    while waiting := sorted(set(waiting) - read().keys(), key=waiting.index):
+        subprocess.run([sys.executable, "-m", __spec__.name, "--worker", *waiting[:120]], env=environment)
         if waiting[0] not in read():
             raise SystemExit("the worker did not start.")
     publish(read())

@@ -15,10 +15,11 @@ import os
 import warnings
 from pathlib import Path
 
+from benchmarks.scoreboard import QUICK_COMPILE, trace_quickly
+
 RESULTS = Path("build/operators.jsonl")
 PAGE = Path("docs/scoreboard-operators.md")
-QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-SAMPLES = 8
+SAMPLES = 4
 VERDICTS = ("right", "refused", "wrong", "unfixed", "untried")
 
 TEXT = """# Scoreboard: operators
@@ -112,14 +113,11 @@ def main(arguments=None):
     warnings.simplefilter("ignore")
 
     import jax
-    import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
     from benchmarks.scoreboard.samples import TOLERANCE, score
 
-    jax.config.update("jax_compilation_cache_dir", ".jax_cache/operators")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    torch.set_num_threads(1)
+    trace_quickly()
     gc.freeze()  # A branch on a value runs the collector, and `op_db` is large.
 
     rows, names = read(), [op.full_name for op in op_db]

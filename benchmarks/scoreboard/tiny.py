@@ -1,6 +1,7 @@
 """A tiny random model of any transformers architecture, with inputs, made by guessing from names."""
 
 import contextlib
+import copy
 import inspect
 import re
 
@@ -55,6 +56,10 @@ LISTS = {
     r"num_(attention_)?heads": 2,
 }
 
+# What no name gives away.
+EFFICIENTNET = {"width_coefficient": 0.025, "depth_coefficient": 0.2, "hidden_dim": 32, "image_size": 64}
+FIELDS = {"efficientnet": EFFICIENTNET, "align_vision_model": EFFICIENTNET}
+
 
 def build(model_type, head=None, **changes):
     """`(module, inputs)` for the first guess that runs in PyTorch. Raises the first failure if none does."""
@@ -77,7 +82,7 @@ def build(model_type, head=None, **changes):
         for inputs in guesses(module):
             try:
                 with torch.no_grad():
-                    module(**inputs)
+                    copy.deepcopy(module)(**copy.deepcopy(inputs))
                 return module, inputs
             except Exception as error:
                 failures.append(error)
@@ -112,7 +117,7 @@ def shrunk(config, keep):
                 changes[name] = [value[0], next((item for item in value if item != value[0]), value[0])]
     if isinstance(fields.get("image_size"), int) and isinstance(fields.get("patch_size"), int):
         changes["image_size"] = min(config.image_size, config.patch_size * (16 if "depths" in fields else 4))
-    return changes
+    return changes | FIELDS.get(config.model_type, {})
 
 
 def _largest(table, name):

@@ -28,12 +28,16 @@ class Effects(NamedTuple):
 
 @dataclass
 class Frame:
-    """The arrays of one call, or of one `Remat` or `Scan` body within it."""
+    """The arrays of one call, or of one `Remat` or `Scan` body within it.
+
+    `leftovers`, which a call's frames share, is what imported modules have left in their attributes.
+    """
 
     slots: Mapping[int, Slot]
     values: dict[str, Any]
     trace: Any = field(default_factory=get_opaque_trace_state)
     effects: Effects = field(default_factory=lambda: Effects({}, []))
+    leftovers: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -123,6 +127,7 @@ class Scope:
 
         def inside(values: Mapping[str, Any] | None = None, layer: tuple[Array, ...] = ()) -> Scope:
             frame = Frame(self.frame.slots, {**self.frame.values, **visible, **(values or {})})
+            frame.leftovers = self.frame.leftovers
             keys = replace(self.keys, trace=frame.trace if may_draw else None)
             return replace(self, frame=frame, keys=keys, layer=self.layer + layer)
 

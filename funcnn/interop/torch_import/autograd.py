@@ -14,7 +14,7 @@ import torch
 from jax import Array
 
 from funcnn.interop.torch_import import context
-from funcnn.interop.torch_import.cells import Cell, without_gradient
+from funcnn.interop.torch_import.cells import Cell, with_gradient_of, without_gradient
 from funcnn.interop.torch_import.dispatch import Dispatcher, tracing
 from funcnn.interop.torch_import.dtypes import jax_dtype, to_array
 from funcnn.interop.torch_import.errors import refusal
@@ -36,24 +36,37 @@ def attach_backward(tensor: Traced) -> None:
         )
     results[position] = tensor.cell
     value = without_gradient(to_array(tensor.cell.read()))
+    if "carriers" not in node.metadata:
+        node.metadata["carriers"] = None
+        node.metadata["carriers"] = _carriers(function, node)
+    if node.metadata["carriers"] is None:
+        del results[position]  # It is another result of this Function, read as a saved tensor.
+        return
+    carrier = node.metadata["carriers"][position].read()
+    tensor.cell = results[position] = Cell(with_gradient_of(carrier, value), tensor.stride(), True)
+
+
+def _carriers(function: Any, node: Any) -> list[Cell]:
+    """Zeros in place of each result, whose cotangents reach `backward` together: it need not be linear."""
     inputs = [_input(*edge) for edge in node.next_functions if edge[0] is not None]
     with Dispatcher().pushed():  # unpacking a saved result detaches it
         kept = {"saved_tensors": node.saved_tensors, **vars(node)}
     saved = [without_gradient(to_array(_cell(each).read())) for each in tensors_in(kept)]
-    backward = _Backward(function, node, position, map_tensors(Spec.of, kept), inputs)
+    backward = _Backward(function, node, map_tensors(Spec.of, kept), inputs)
 
-    @jax.custom_vjp
-    def result(value: Array, inputs: list[Array], saved: list[Array]) -> Array:
-        return value
+    def zeros(inputs: list[Array], saved: list[Array]) -> list[Array]:
+        return [jnp.zeros(spec.shape, jax_dtype(spec.dtype)) for spec in backward.results]
 
-    result.defvjp(lambda value, _, saved: (value, saved), lambda saved, g: (None, backward(saved, g), None))
-    tensor.cell = results[position] = Cell(result(value, inputs, saved), tensor.stride(), True)
+    carry = jax.custom_vjp(zeros)
+    carry.defvjp(lambda inputs, saved: (zeros(inputs, saved), saved), lambda *args: (backward(*args), None))
+    return [Cell(array, (), True) for array in carry(inputs, saved)]
 
 
 def _is_being_saved() -> bool:
     """Whether the reader is `Function.apply` itself, which has not finished its node yet."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    reader = next(frame for frame in frames if not frame.f_globals["__name__"].startswith("funcnn."))
+    dispatching = ("funcnn.", "torch._dynamo.", "torch._compile")
+    reader = next(frame for frame in frames if not frame.f_globals["__name__"].startswith(dispatching))
     return reader.f_code is torch.autograd.Function.apply.__code__
 
 
@@ -69,22 +82,19 @@ def _input(node: Any, position: int) -> Array:
 
 
 class _Backward:
-    """A Function's `backward`, for the cotangent of one result. It holds no tracer of the forward pass."""
+    """A Function's `backward`. It holds no tracer of the forward pass."""
 
-    def __init__(self, function: Any, node: Any, position: int, kept: Any, inputs: list[Array]) -> None:
-        self.function, self.position, self.kept = function, position, kept
+    def __init__(self, function: Any, node: Any, kept: Any, inputs: list[Array]) -> None:
+        self.function, self.kept = function, kept
         self.needed = node.needs_input_grad
         self.results = [Spec.dense(result.shape, result.dtype) for result in node._input_metadata]
         self.inputs = [(array.shape, array.dtype) for array in inputs]
 
-    def __call__(self, saved: list[Array], cotangent: Array) -> list[Array]:
+    def __call__(self, saved: list[Array], given: list[Array]) -> list[Array]:
         arrays = iter(saved)
         with tracing(context.Call(None)), torch.no_grad():
             kept = map_tensors(lambda spec: _tensor(next(arrays), spec), self.kept, Spec)
-            cotangents = [
-                _tensor(cotangent if i == self.position else jnp.zeros(s.shape, jax_dtype(s.dtype)), s)
-                for i, s in enumerate(self.results)
-            ]
+            cotangents = list(map(_tensor, given, self.results))
             ctx = SimpleNamespace(needs_input_grad=self.needed, **kept)
             defines_vjp = self.function.vjp is not torch.autograd.Function.vjp
             returned = (self.function.vjp if defines_vjp else self.function.backward)(ctx, *cotangents)

@@ -1,9 +1,10 @@
 """Branches on traced values. The module around one runs again for each answer, and `lax.cond` chooses."""
 
+import dis
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from opcode import opmap
+from types import CodeType
 from typing import Any
 
 import jax
@@ -15,9 +16,10 @@ from funcnn.core.scope import Effects
 from funcnn.interop.torch_import.cells import Cell, Journal, journal
 from funcnn.interop.torch_import.context import Call, current
 from funcnn.interop.torch_import.dtypes import to_array
-from funcnn.interop.torch_import.errors import TracingError, refusal, user_line
+from funcnn.interop.torch_import.errors import TracingError, is_library, refusal, uncaught, user_line
 
 MOST_PATHS = 64
+_ENDS = ("RAISE", "RERAISE", "RETURN", "YIELD")
 _FIX = "Use torch.where, or call the model without jax.jit."
 
 
@@ -97,10 +99,9 @@ class Forking:
         for answer in (True, False):
             scope.keys.counts.subtract(scope.keys.counts - counts)
             try:
-                sides[answer] = self._trace((*answers, answer))
-            except TracingError:
-                raise
-            except (ValueError, AssertionError, RuntimeError, IndexError) as error:
+                with uncaught():
+                    sides[answer] = self._trace((*answers, answer))
+            except (TracingError, ValueError, AssertionError, RuntimeError, IndexError) as error:
                 if not _is_deliberate(error) or (not answer and not sides):
                     raise
             drawn = drawn | scope.keys.counts
@@ -185,12 +186,25 @@ def _outline(path: _Path) -> Any:
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Whether the module's own code raised the error, as a check of its input does."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    package = last.tb_frame.f_globals.get("__name__", "").partition(".")[0] if last else ""
-    if last and package == "torch" and last.tb_frame.f_code.co_name == "decompose":
+    """Whether the module's own code raised the error, as a check of its input does, or was about to raise one."""
+    steps = [error.__traceback__]
+    while steps[-1] is not None:
+        steps.append(steps[-1].tb_next)
+    frames = [(step.tb_frame, step.tb_lasti) for step in steps if step is not None]
+    if isinstance(error, TracingError):
+        # The check's message may quote a tensor's values.
+        return any(_leads_to_raise(frame.f_code, at) for frame, at in frames if not is_library(frame))
+    frame, at = frames[-1]
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    if package == "torch" and frame.f_code.co_name == "decompose":
         return True  # an operator's own check, written in C++
-    code = last.tb_frame.f_code.co_code[last.tb_lasti] if last else None
-    return package not in ("funcnn", "jax") and code == opmap["RAISE_VARARGS"]
+    return package not in ("funcnn", "jax") and frame.f_code.co_code[at] == dis.opmap["RAISE_VARARGS"]
+
+
+def _leads_to_raise(code: CodeType, offset: int) -> bool:
+    """Whether the code from here on reaches a `raise` before it can jump or return."""
+    for instruction in dis.get_instructions(code):
+        name = instruction.opname
+        if instruction.offset >= offset and (instruction.opcode in dis.hasjrel or name.startswith(_ENDS)):
+            return name == "RAISE_VARARGS"
+    return False

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array
 
 from funcnn.core.scope import Scope
@@ -23,6 +24,7 @@ class Call:
         skip: Whether LayerDrop skips the layer that is called next.
         skipped: The last such condition, which the code may ask about again.
         unread: Weak references to what custom Functions have made, which may still lack their gradients.
+        seeds: The seeds that PyTorch's own generator had at the call's draws.
     """
 
     scope: Scope | None
@@ -31,6 +33,7 @@ class Call:
     skip: Array | None = None
     skipped: Array | None = None
     unread: list[Any] = field(default_factory=list)
+    seeds: set[int] = field(default_factory=set)
 
     def require(self, condition: Any) -> None:
         """Where PyTorch would raise unless `condition` holds, the call's outputs are NaN."""
@@ -57,4 +60,5 @@ def next_key() -> Array:
     scope = current().scope
     if scope is None:
         raise refusal("a custom backward draws random numbers.", "Draw them in forward, and save them.")
+    current().seeds.add(torch.initial_seed())
     return scope.next_key()

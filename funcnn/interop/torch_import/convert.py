@@ -17,7 +17,7 @@ from funcnn.core.leaves import Leaf
 from funcnn.core.node import Mode, altered, children, own_leaves, seal
 from funcnn.core.paths import Tree, nest
 from funcnn.core.slots import Placer, check_placer, slots
-from funcnn.interop.torch_import import hugging_face
+from funcnn.interop.torch_import import hugging_face, modes
 from funcnn.interop.torch_import.dtypes import exact_dtype, jax_dtype, narrowed, to_numpy
 from funcnn.interop.torch_import.errors import TracingError
 from funcnn.interop.torch_import.frozen import Constant, Freezer
@@ -90,7 +90,7 @@ class _Converter:
     def __init__(self, root: torch.nn.Module) -> None:
         self.freezer = Freezer(root)
         self.training = root.training
-        self.held = _held_in_eval(root)
+        self.held, self.rehearsed = modes.rehearse(root)
         self.modules: dict[int, tuple[Module, Blueprint]] = {}
         self.leaves: dict[int, Leaf] = {}
 
@@ -109,22 +109,29 @@ class _Converter:
         members = {key: child for key, (child, _) in pairs.items()}
         flag = self._flag(module)
         pinned = all(self._flag(each) is False for each in module.modules())
+        settings = _settings(self.rehearsed.get(id(module), module))
         blueprint = Blueprint(
             cls=type(module),
-            settings=tuple((key, self.freezer.freeze(value)) for key, value in _settings(module).items()),
+            settings=tuple((key, self.freezer.freeze(value)) for key, value in settings.items()),
             parameters=tuple((key, tensor is not None) for key, tensor in module._parameters.items()),
             buffers=tuple((key, tensor is not None) for key, tensor in module._buffers.items()),
             children=tuple((key, child) for key, (_, child) in pairs.items()),
             training=None if pinned else flag,
             name=name,
+            switched=module.training if modes.overrides_train(module) else None,
         )
         tensors = {key: t for key, t in (module._parameters | module._buffers).items() if t is not None}
-        layer = _layer(module, members, tensors, blueprint)
+        # Blocks that share a list, or refer to each other, must run in one call.
+        entangled = not name and type(module) is torch.nn.Sequential and self._is_entangled()
+        layer = None if entangled else _layer(module, members, tensors, blueprint)
         declared = dict(own_leaves(layer)) if layer is not None else {}
         leaves = {key: self._leaf(module, key, tensor, declared.get(key)) for key, tensor in tensors.items()}
         result = Imported(blueprint, leaves | members) if layer is None else altered(layer, leaves | members)
         seal(result)
         return altered(result, {"_fn_mode": Mode(pinned=True)}) if pinned else result, blueprint
+
+    def _is_entangled(self) -> bool:
+        return self.freezer.has_links and any(isinstance(each, Imported) for each, _ in self.modules.values())
 
     def _flag(self, module: torch.nn.Module) -> bool | None:
         """The mode that a module keeps: its own if that is not the root's, or the one that `train()` leaves."""
@@ -206,22 +213,3 @@ def _initialiser(key: str, tensor: torch.Tensor) -> Any:
     if "bias" in key or not tensor.is_floating_point():
         return init.zeros
     return init.ones if tensor.ndim == 1 else init.normal(0.0, 0.02)
-
-
-def _held_in_eval(root: torch.nn.Module) -> set[int]:
-    """The modules that `root.train()` leaves in evaluation, as one that freezes its batch norms does."""
-    if not any(hugging_face.overrides_train(module) for module in root.modules()):
-        return set()
-    copies: dict[int, Any] = {}
-
-    def shell(module: Any) -> Any:
-        if module is not None and id(module) not in copies:
-            copies[id(module)] = copy = object.__new__(type(module))
-            vars(copy).update(vars(module), _modules={k: shell(m) for k, m in module._modules.items()})
-            for table in ("_parameters", "_buffers"):
-                tensors = vars(module)[table].items()
-                vars(copy)[table] = {k: None if t is None else t.detach().to("meta") for k, t in tensors}
-        return copies.get(id(module))
-
-    shell(root).train()
-    return {key for key, copy in copies.items() if not copy.training}

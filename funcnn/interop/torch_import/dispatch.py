@@ -50,10 +50,6 @@ class Dispatcher(TorchDispatchMode):
         super().__init__()
         self.expanding: list[Any] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
     @contextlib.contextmanager
     def pushed(self) -> Iterator[None]:
         # `with self` would also set flags that all threads share.
@@ -83,6 +79,9 @@ class Dispatcher(TorchDispatchMode):
                 result = function(*positional, **keywords)
             if result is not NotImplemented:
                 return result
+        if op.name().startswith("aten::_foreach_"):
+            with self.pushed():  # PyTorch's own loop over the tensors
+                return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if facts.functional is not None:
             return self._in_place(op, args, kwargs)
         if facts.is_composite and (facts.is_view or facts.written):

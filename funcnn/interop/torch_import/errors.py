@@ -1,7 +1,10 @@
 """The importer's refusal, and the line of PyTorch code that caused it."""
 
+import contextlib
 import linecache
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 
 _LIBRARIES = ("torch", "funcnn", "jax", "contextlib", "functools")
@@ -9,6 +12,26 @@ _LIBRARIES = ("torch", "funcnn", "jax", "contextlib", "functools")
 
 class TracingError(Exception):
     """PyTorch code does something that cannot become a JAX program with the same meaning."""
+
+
+_refusals: ContextVar[list[TracingError] | None] = ContextVar("refusals", default=None)
+
+
+@contextlib.contextmanager
+def uncaught() -> Iterator[None]:
+    """Raises a refusal that the module's own `except` has caught: PyTorch would not have taken that way."""
+    made: list[TracingError] = []
+    token = _refusals.set(made)
+    try:
+        yield
+    except TypeError:
+        # PyTorch's parser of arguments catches one, and then finds no overload.
+        if not made:
+            raise
+    finally:
+        _refusals.reset(token)
+    if made:
+        raise made[0]
 
 
 def is_library(frame: FrameType) -> bool:
@@ -34,4 +57,7 @@ def user_line() -> str:
 
 def refusal(cause: str, fix: str, line: str | None = None) -> TracingError:
     """An error that gives the cause, the way out and the user's line. The module's path is added later."""
-    return TracingError(f"{cause} {fix}{user_line() if line is None else line}")
+    error = TracingError(f"{cause} {fix}{user_line() if line is None else line}")
+    if (made := _refusals.get()) is not None:
+        made.append(error)
+    return error

@@ -7,11 +7,12 @@ that a call reaches its own arrays and not the original's weights.
 import dataclasses
 import enum
 import functools
+import io
 import logging
 import random
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -98,24 +99,53 @@ class Kept:
 
 
 class Freezer:
-    """Freezes values that may refer to the parts of `root`."""
+    """Freezes values that may refer to the parts of `root`.
+
+    Attributes:
+        owned: The ids of the lists, dicts and objects in the modules' attributes, and of their recipes.
+        memory: Where the trained parameters lie.
+        has_links: Whether a value has referred to a module, or to something that another value holds too.
+    """
 
     def __init__(self, root: torch.nn.Module | None = None) -> None:
         self.done: dict[int, Any] = {}
         self.alive: list[Any] = []
+        self.owned: set[int] = set()
+        self.memory: set[int] = set()
+        self.has_links = False
         for name, module in reversed(list(root.named_modules())) if root is not None else ():
             self.done[id(module)] = Reference(name)
             leaves = (module._parameters | module._buffers).items()
             self.done |= {id(tensor): Reference(name, key) for key, tensor in leaves if tensor is not None}
+            self.memory |= {_address(p) for p in module.parameters(recurse=False) if p.requires_grad}
+            self._own(vars(module))
+
+    def _own(self, value: Any) -> None:
+        if isinstance(value, dict | list | deque | set) and id(value) not in self.owned:
+            self.owned.add(id(value))
+            for item in value.values() if isinstance(value, dict) else value:
+                self._own(item)
+        elif hasattr(value, "__dict__") and not callable(value) and not isinstance(value, torch.Tensor):
+            self.owned.add(id(value))
 
     def freeze(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return value
-        if id(value) not in self.done:
+        if id(value) in self.done:
+            self.has_links |= self._refers(self.done[id(value)])
+        else:
             self.alive.append(value)
             self.done[id(value)] = Kept(value)  # what a cycle sees
             self.done[id(value)] = self._freeze(value)
+            if id(value) in self.owned and isinstance(self.done[id(value)], Recipe):
+                self.owned.add(id(self.done[id(value)]))
         return self.done[id(value)]
+
+    def _refers(self, frozen: Any) -> bool:
+        """Whether this holds something that each call has its own of."""
+        if isinstance(frozen, Recipe):
+            return id(frozen) in self.owned or any(map(self._refers, frozen.parts))
+        return isinstance(frozen, Reference)
 
     def _recipe(self, build: Callable[..., Any], *parts: Any) -> Recipe:
         return Recipe(build, tuple(map(self.freeze, parts)))
@@ -128,9 +158,17 @@ class Freezer:
         elif isinstance(value, torch.Tensor):
             if value.requires_grad or value.is_meta:
                 return Missing("a tensor that has no values or needs a gradient, and is not registered")
+            if _address(value) and _address(value) in self.memory:
+                return Missing(
+                    "a tensor that shares a parameter's memory", "Take it from the parameter in forward."
+                )
             return Recipe(_tensor, (Constant.of(to_numpy(value)),))
+        if isinstance(value, torch.utils.hooks.RemovableHandle):
+            return Missing("the handle of a hook", "Remove the hook before the import, or add it in forward.")
         if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
             return Missing("a random generator of its own, whose draw a compiled program would repeat", _DRAW)
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            return Missing("an iterator, which a compiled program would not advance", "Pass its item in.")
         if isinstance(value, np.ndarray) and value.dtype != object:
             return Recipe(_array, (Constant.of(value),))
         if isinstance(value, _SHARED):
@@ -157,11 +195,11 @@ class Freezer:
     def _function(self, function: FunctionType) -> Any:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         parts = [self.freeze(part) for part in (function.__defaults__, function.__kwdefaults__, *cells)]
-        if not any(map(_refers, parts)):
+        if not any(map(self._refers, parts)):
             return Kept(function)
         # Whatever else it closes over stays shared: a hook may fill a list of its author's.
         parts[2:] = [
-            part if _refers(part) else Kept(cell) for part, cell in zip(parts[2:], cells, strict=True)
+            part if self._refers(part) else Kept(cell) for part, cell in zip(parts[2:], cells, strict=True)
         ]
         return Recipe(_closure, (Kept(function.__code__), Kept(function.__globals__), *parts))
 
@@ -172,11 +210,15 @@ class Freezer:
         recipe = self._recipe(_instance, kind, dict(vars(value)))
         is_data = dataclasses.is_dataclass(kind) or isinstance(value, SimpleNamespace | torch.nn.Module)
         is_plain = not any(isinstance(part, Kept) for part in recipe.parts[1].parts[1:])
-        return recipe if is_data or is_plain or hasattr(kind, "to_dict") or _refers(recipe) else Kept(value)
+        return (
+            recipe if is_data or is_plain or hasattr(kind, "to_dict") or self._refers(recipe) else Kept(value)
+        )
 
 
-def _refers(frozen: Any) -> bool:
-    return isinstance(frozen, Reference) or (isinstance(frozen, Recipe) and any(map(_refers, frozen.parts)))
+def _address(tensor: torch.Tensor) -> int:
+    """Where a tensor's memory starts, or 0 if it has none."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 class Absent:
@@ -198,7 +240,7 @@ class Absent:
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         return next(leaf for leaf in leaves if isinstance(leaf, cls))._raise()
 
-    __call__ = __getitem__ = __add__ = __mul__ = __matmul__ = __sub__ = __truediv__ = _raise
+    __call__ = __next__ = __getitem__ = __add__ = __mul__ = __matmul__ = __sub__ = __truediv__ = _raise
 
 
 class Thawer:

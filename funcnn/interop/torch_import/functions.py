@@ -6,11 +6,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.number import Number, as_tensors
 from funcnn.interop.torch_import.operators.loss import linear_cross_entropy
 from funcnn.interop.torch_import.schemas import tensors_in
-from funcnn.interop.torch_import.tensor import Traced, known
+from funcnn.interop.torch_import.tensor import Traced, concrete, known
 
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
+_FILLING = {torch.full, torch.full_like, torch.Tensor.new_full}
 _NUMBERS = {torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__index__}
 _LINEAR_CROSS_ENTROPY = getattr(torch.nn.functional, "linear_cross_entropy", None)  # new in PyTorch
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward}
@@ -21,8 +23,20 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is torch.Tensor.item and _is_unknown_number(args[0]):
+            return Number(args[0])
+        if tensors_in((args, kwargs), Number):
+            if function in _CONSTRUCTORS and type(args[0]) is Number:
+                return args[0].tensor.clone().to(kwargs.get("dtype"))
+            args, kwargs = as_tensors((args, kwargs))
         if function in _AUTOGRAD:
             raise refusal("forward calls PyTorch's autograd.", "Take that gradient with jax.grad, outside.")
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            with self:
+                return _higher_order(function, *args)
+        if function in _FILLING and isinstance(args[-1] if len(args) > 1 else None, Traced):
+            kind = 0.0 if args[-1].is_floating_point() else False if args[-1].dtype == torch.bool else 0
+            return function(*args[:-1], kind, **kwargs).fill_(args[-1].detach())
         if function in _CONSTRUCTORS and args and isinstance(args[0], list | tuple) and tensors_in(args[0]):
             return _stacked(args[0]).detach().to(kwargs.get("dtype"))
         if function is torch.Tensor.new_tensor and isinstance(args[1], list | tuple) and tensors_in(args[1]):
@@ -37,6 +51,18 @@ class Functions(TorchFunctionMode):
             if any(map(_is_traced_integer, index)):
                 return _indexed(args[0], index, *args[2:])
         return function(*args, **kwargs)
+
+
+def _higher_order(operator: Any, *args: Any) -> Any:
+    if operator.name() != "cond":
+        raise refusal(f"{operator.name()} has no translation to JAX.", "Write it with plain operators.")
+    condition, if_true, if_false, operands = args
+    return (if_true if condition else if_false)(*operands)
+
+
+def _is_unknown_number(tensor: torch.Tensor) -> bool:
+    is_number = tensor.numel() == 1 and tensor.dtype != torch.bool and not tensor.is_complex()
+    return is_number and concrete(tensor) is None
 
 
 def _stacked(data: Any) -> torch.Tensor:

@@ -3,50 +3,80 @@
 Both are found by tracing the call once more, which happens only if the first run changed something.
 """
 
+import enum
 import itertools
+import logging
 import random
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
-from typing import Any
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import torch
+from jax.extend.core import ClosedJaxpr
+from torch.utils._python_dispatch import _disable_current_modes
 
 from funcnn.interop.torch_import import hugging_face
 from funcnn.interop.torch_import.cells import journal
 from funcnn.interop.torch_import.context import Call
 from funcnn.interop.torch_import.errors import TracingError, is_library, refusal
 from funcnn.interop.torch_import.schemas import tensors_in
-from funcnn.interop.torch_import.stand_ins import Part, StandIns
+from funcnn.interop.torch_import.stand_ins import StandIns
 from funcnn.interop.torch_import.tensor import Traced
 
 Run = Callable[[StandIns], Any]
+# A `Part`, the name of its attribute, and the names and positions within that.
+Key = tuple[Any, ...]
 
 _BOOKKEEPING = {*vars(torch.nn.Module()), "_output_capturing_hooks_installed"}
+# transformers' heads fill this in from the labels, in a way that a second trace would only repeat.
+_IDEMPOTENT = {"problem_type"}
+_DEPTH = 5
+_CODE = (
+    type,
+    ModuleType,
+    FunctionType,
+    MethodType,
+    partial,
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+)
+_NOT_STATE = (*_CODE, dict, list, tuple, enum.Enum, logging.Logger, torch.Tensor, torch.nn.Module)
 
 
-def guarded(call: Call, make: Callable[[], StandIns], run: Run) -> Any:
-    """`run(make())`. Raises if PyTorch's next call would compute something else for a reason that JAX cannot see."""
+def guarded(call: Call, make: Callable[[], StandIns], run: Run, note: Callable[[Any], None]) -> Any:
+    """`run(make())`. Raises if PyTorch's next call would compute something else for a reason that JAX cannot see.
+
+    `note` gets the attributes that the run changed, as pairs of a `Part` and a name.
+    """
     stand_ins, generators = make(), _generators()
     first = _attributes(stand_ins)
     result = run(stand_ins)
-    if _generators() != generators:
+    if _generators() != generators or call.seeds - {torch.initial_seed()}:
         _refuse_host_randomness(call, lambda: run(make()))
     second = _attributes(stand_ins)
     if changed := _differences(first, second):
+        note(dict.fromkeys(key[:2] for key in changed))
         _refuse_memory(call, make, run, stand_ins, second, changed)
     return result
 
 
 def _generators() -> Any:
     _, words, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position, torch.initial_seed()
+    return random.getstate(), np.asarray(words).tobytes(), position, _torch_state()
 
 
-def _trace(call: Call, body: Callable[[], Any]) -> str:
+def _torch_state() -> bytes:
+    with _disable_current_modes():
+        return torch.get_rng_state().numpy().tobytes()
+
+
+def _trace(call: Call, body: Callable[[], Any]) -> ClosedJaxpr:
     """The program of `body`, which has no effect on the call."""
     outer, decisions = call.scope, call.decisions
     assert outer is not None
@@ -59,11 +89,19 @@ def _trace(call: Call, body: Callable[[], Any]) -> str:
 
     with journal() as record:
         try:
-            return str(jax.make_jaxpr(traced)())
+            return jax.make_jaxpr(traced)()
         finally:
             record.undo()
             call.scope, call.decisions = outer, decisions
             outer.keys.counts.subtract(outer.keys.counts - counts)
+
+
+def _same(first: ClosedJaxpr, second: ClosedJaxpr) -> bool:
+    """Whether two programs compute the same. Their texts do not show their constants."""
+    return str(first) == str(second) and all(
+        a is b or isinstance(a, jax.core.Tracer) or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+        for a, b in zip(first.consts, second.consts, strict=True)
+    )
 
 
 def _refuse_host_randomness(call: Call, body: Callable[[], Any]) -> None:
@@ -85,6 +123,9 @@ def _refuse_host_randomness(call: Call, body: Callable[[], Any]) -> None:
     finally:
         sys.setprofile(previous)
     if suspects:
+        # Had forward seeded PyTorch's generator, the next trace would see no change in it.
+        with _disable_current_modes():
+            torch.rand(())
         raise refusal(
             "forward seeds a random generator or draws from Python's or NumPy's, which a compiled program cannot do.",
             "Use PyTorch's functions, such as torch.rand, which draw from the call's rng.",
@@ -105,45 +146,83 @@ def _names_a_generator(frame: FrameType) -> bool:
     return False
 
 
-def _attributes(stand_ins: StandIns) -> dict[tuple[Part, str], Any]:
-    """Something that compares equal for each attribute that has not changed."""
-    return {
-        (part, name): _snapshot(value)
-        for part in stand_ins.parts.values()
-        for name, value in _own(part).items()
-    }
+class Entry(NamedTuple):
+    """A value in an attribute, where it is kept, and something that compares equal while it does not change."""
+
+    holder: Any
+    value: Any
+    mark: Any
 
 
-def _own(part: Part) -> dict[str, Any]:
-    """The attributes of a stand-in that are not kept in `state`."""
-    own = {name: value for name, value in vars(part.stand_in).items() if name not in _BOOKKEEPING}
-    return own | {name: value for name, value in part.stand_in._buffers.items() if name not in part.buffers}
+def _attributes(stand_ins: StandIns) -> dict[Key, Entry]:
+    """What the stand-ins keep outside `state`, and what that holds in turn."""
+    found: dict[Key, Entry] = {}
+    seen: set[int] = set()
+
+    def visit(key: Key, holder: Any, value: Any) -> None:
+        found[key] = Entry(holder, value, _mark(value))
+        inner = vars(value) if _is_object(value) else value
+        if isinstance(inner, dict | list | deque) and id(inner) not in seen and len(key) <= _DEPTH:
+            seen.add(id(inner))
+            for name, item in list(inner.items() if isinstance(inner, dict) else enumerate(inner)):
+                if name not in _IDEMPOTENT:
+                    visit((*key, name), inner, item)
+
+    for part in stand_ins.parts.values():
+        for table, skipped in ((vars(part.stand_in), _BOOKKEEPING), (part.stand_in._buffers, part.buffers)):
+            for name in [name for name in table if name not in skipped]:
+                visit((part, name), table, table[name])
+    return found
 
 
-def _snapshot(value: Any) -> Any:
+def _is_object(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, _NOT_STATE)
+
+
+def _mark(value: Any) -> Any:
     if isinstance(value, Traced):
         return value.cell.root, value.cell.root.version
-    if isinstance(value, list | tuple | dict):
-        return tuple(map(_snapshot, value.values() if isinstance(value, dict) else value))
-    return repr(value) if isinstance(value, int | float | str) else id(value)
+    if isinstance(value, tuple):
+        return tuple(map(_mark, value))
+    if isinstance(value, dict | list | deque | set):
+        return type(value), len(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes()
+    if isinstance(value, int | float | str):
+        return repr(value)
+    return type(value) if _is_object(value) or isinstance(value, weakref.ref) else id(value)
 
 
-def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> list[tuple[Part, str]]:
-    return [key for key in new if key not in old or old[key] != new[key]]
+def _differences(old: dict[Key, Entry], new: dict[Key, Entry]) -> list[Key]:
+    return [key for key in new if key not in old or old[key].mark != new[key].mark]
 
 
-class _Counter:
-    """In place of a number that each call changes. It can be counted on, and raises if it is used."""
+class _Record:
+    """In place of a value that each call changes. It can be added to, and raises if it is used."""
 
-    def __add__(self, step: Any) -> Any:
-        return self if isinstance(step, int | float) else NotImplemented
+    def _added(self, *_: Any) -> Any:
+        return self
 
     def _used(self, *_: Any) -> Any:
-        raise TypeError("the counter is used.")
+        raise TypeError("the record is used.")
+
+    def __add__(self, step: Any) -> Any:
+        return NotImplemented if isinstance(step, torch.Tensor) else self
 
     __sub__ = __add__
-    __eq__ = __bool__ = _used
-    __hash__ = object.__hash__
+    append = appendleft = extend = add = update = clear = __setitem__ = _added
+    __eq__ = __bool__ = __hash__ = _used
+
+
+def _refused(key: Key) -> TracingError:
+    part, name, *_ = key
+    where = ".".join(filter(None, (part.blueprint.name if part.blueprint else "", name)))
+    return refusal(
+        f"forward changes the attribute {where!r} and a later call depends on it, but a model keeps nothing "
+        "between calls.",
+        "Make it a tensor with register_buffer, or pass it as an argument.",
+        "",
+    )
 
 
 def _refuse_memory(
@@ -151,28 +230,17 @@ def _refuse_memory(
     make: Callable[[], StandIns],
     run: Run,
     used: StandIns,
-    left: Any,
-    changed: list[tuple[Part, str]],
+    left: dict[Key, Entry],
+    changed: list[Key],
 ) -> None:
     """Runs on what the first run left, as PyTorch's second call would. Caches and records pass."""
+    reads: dict[Key, bool] = {}
 
-    def refused(part: Part, name: str) -> TracingError:
-        where = ".".join(filter(None, (part.blueprint.name if part.blueprint else "", name)))
-        return refusal(
-            f"forward changes the attribute {where!r} and a later call depends on it, but a model keeps nothing "
-            "between calls.",
-            "Make it a tensor with register_buffer, or pass it as an argument.",
-            "",
-        )
-
-    reads: dict[tuple[Part, str], bool] = {}
-
-    def note(key: tuple[Part, str], from_input: bool) -> None:
+    def note(key: Key, from_input: bool) -> None:
         reads[key] = reads.get(key, False) or from_input
 
-    tensors = {key: tensors_in(_own(key[0])[key[1]], Traced) for key in changed}
-    roots = {tensor.cell.root: key for key in changed for tensor in tensors[key]}
-    after: dict[Any, Any] = {}
+    roots = {tensor.cell.root: key for key in changed for tensor in tensors_in(left[key].value, Traced)}
+    after: dict[Key, Entry] = {}
 
     def second() -> Any:
         for root, key in roots.items():
@@ -186,16 +254,25 @@ def _refuse_memory(
     again = _differences(left, after)
     for key, from_input in reads.items():
         if from_input or key in again:
-            raise refused(*key)
-    counters = [(part, name) for part, name in again if isinstance(_own(part)[name], int | float)]
-    for part, name in counters:
-        stand_ins = make()
-        twin = list(stand_ins.parts.values())[list(used.parts.values()).index(part)]
-        vars(twin.stand_in)[name] = _Counter()
-        try:
-            _trace(call, partial(run, stand_ins))
-        except Exception:
-            raise refused(part, name) from None
+            raise _refused(key)
+    # What keeps changing may matter only much later, as a count of steps does. So nothing may look at it.
+    growing = [key for key in again if key in left and not isinstance(after[key].value, Traced)]
+    if growing and not _runs_without(call, partial(run, used), after, growing):
+        looked_at = (key for key in growing if not _runs_without(call, partial(run, used), after, [key]))
+        raise _refused(next(looked_at, growing[0]))
     # A tensor that is cached makes the second program shorter, so only other changes are judged by it.
-    if not roots and program != _trace(call, lambda: run(make())):
-        raise refused(*changed[0])
+    if not reads and not _same(program, _trace(call, lambda: run(make()))):
+        raise _refused(changed[0])
+
+
+def _runs_without(call: Call, body: Callable[[], Any], entries: dict[Key, Entry], keys: list[Key]) -> bool:
+    try:
+        for key in keys:
+            entries[key].holder[key[-1]] = _Record()
+        _trace(call, body)
+    except Exception:
+        return False
+    finally:
+        for key in keys:
+            entries[key].holder[key[-1]] = entries[key].value
+    return True

@@ -26,11 +26,6 @@ def settings(module: torch.nn.Module, values: dict[str, Any]) -> dict[str, Any]:
     return values | {"gradient_checkpointing": False, "_gradient_checkpointing_func": None}
 
 
-def overrides_train(module: torch.nn.Module) -> bool:
-    """Whether a module has a `train` of its own. That of transformers' base class only chooses kernels."""
-    return type(module).train.__module__ not in ("torch.nn.modules.module", "transformers.modeling_utils")
-
-
 def prepare(stand_in: torch.nn.Module) -> None:
     """Chooses the library's implementations that have fixed shapes. They compute the same values."""
     own = vars(stand_in)
@@ -100,10 +95,13 @@ def skippable(call: Call, part: Any, layer: Callable[..., Any], args: Any, kwarg
     assert skip is not None
     hidden = args[0] if args else kwargs["hidden_states"]
     before = array_of(hidden)
-    buffers = [(tensor, array_of(tensor)) for each in part.walk() for _, tensor in each.buffers.values()]
+    places = [(each.stand_in._buffers, name) for each in part.walk() for name in each.buffers]
+    buffers = [(table, name, table[name], array_of(table[name])) for table, name in places]
     result = layer(*args, **kwargs)
-    for tensor, old in buffers:
-        if (new := array_of(tensor)) is not old:
+    for table, name, tensor, old in buffers:
+        if table[name] is not tensor and table[name].shape == old.shape:
+            table[name] = wrap(jnp.where(skip, old, array_of(table[name])))
+        elif (new := array_of(tensor)) is not old:
             tensor.cell.write(jnp.where(skip, old, new))
     first = result[0] if isinstance(result, tuple) else result
     is_listed = part.blueprint is None or part.blueprint.name.rpartition(".")[2].isdigit()

@@ -1,7 +1,7 @@
 """PyTorch's int64 where JAX has 32 bits.
 
-Ids and positions stay narrow. A product, power or shift may overflow, as a hash does, so it has 64 bits, and so
-has what is computed from it, until it is used as an index or leaves the module.
+Ids and positions stay narrow. A product, power, shift or cast from floating point may overflow, as a hash
+does, so it has 64 bits, and so has what is computed from it, until it is used as an index or leaves the module.
 """
 
 from typing import Any
@@ -30,7 +30,17 @@ def needs_64_bits(op: Any, result: torch.dtype, values: list[Any]) -> bool:
     if jax.enable_x64.value:
         return False
     if result == torch.int64:
-        return op.overloadpacket in _GROWING or any(map(is_wide, values)) or any(map(_is_large, values))
+        rounds = (
+            op.overloadpacket is aten._to_copy
+            and isinstance(values[0], Array)
+            and jnp.issubdtype(values[0].dtype, jnp.floating)
+        )
+        return (
+            rounds
+            or op.overloadpacket in _GROWING
+            or any(map(is_wide, values))
+            or any(map(_is_large, values))
+        )
     elementwise = torch.Tag.pointwise in op.tags or op.overloadpacket is aten._to_copy
     return elementwise and (any(map(is_wide, values)) or any(map(_is_large, values)))
 

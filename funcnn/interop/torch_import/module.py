@@ -24,6 +24,7 @@ class Blueprint:
         children: The blueprint of each child.
         training: The flag that it keeps whatever a call's `train` says, if it keeps one.
         name: Its dotted name in the imported module, by which other modules' settings refer to it.
+        switched: If its class has a `train` of its own, the mode that its settings belong to.
     """
 
     cls: Any
@@ -33,6 +34,7 @@ class Blueprint:
     children: tuple[tuple[str, "Blueprint | None"], ...]
     training: bool | None
     name: str = field(compare=False)
+    switched: bool | None = None
 
     @cached_property
     def _hash(self) -> int:
@@ -106,7 +108,11 @@ class Imported(Module):
             import torch
 
             from funcnn.interop.torch_import.frozen import Thawer
+            from funcnn.interop.torch_import.leftovers import as_arrays
 
+            scope = vars(self).get("_fn_scope")
+            if scope is not None and (scope.path, name) in scope.frame.leftovers:
+                return as_arrays(scope.frame.leftovers[scope.path, name], name)
             settings = dict(self._torch.settings)
             if name in settings:
                 return Thawer().thaw(settings[name])

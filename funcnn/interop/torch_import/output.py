@@ -22,10 +22,11 @@ class Static:
 
 @dataclass(frozen=True)
 class Kind:
-    """The class of the original object, and the fields that it declares but leaves out."""
+    """The class of the original object, the fields that it declares but leaves out, and whether it is a tuple."""
 
     name: str
     absent: tuple[str, ...] = ()
+    is_tuple: bool = False
     cls: Any = field(default=None, compare=False)
 
 
@@ -46,6 +47,11 @@ class Output(Mapping[str, Any]):
         value = self._fields[key]
         return value.value if isinstance(value, Static) else value
 
+    @property
+    def values(self) -> Any:
+        """A mapping's method, unless a field has this name."""
+        return self["values"] if "values" in self._fields else self._plain().values
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_kind" not in vars(self):
             raise AttributeError(name)
@@ -53,10 +59,22 @@ class Output(Mapping[str, Any]):
             return self[name]
         if name in self._kind.absent:
             return None
-        raise AttributeError(f"this {self._kind.name} has no field {name!r}. It has {', '.join(self)}.")
+        raise AttributeError(
+            f"this {self._kind.name} has no field {name!r}. It has {', '.join(self._fields)}."
+        )
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+    def __iter__(self) -> Iterator[Any]:
+        # `values, indices = ...` unpacks the result of `torch.max`.
+        return iter(self.to_tuple() if self._kind.is_tuple else self._fields)
+
+    def _plain(self) -> dict[str, Any]:
+        return {name: self[name] for name in self._fields}
+
+    def keys(self) -> Any:
+        return self._fields.keys()
+
+    def items(self) -> Any:
+        return self._plain().items()
 
     def __len__(self) -> int:
         return len(self._fields)
@@ -66,7 +84,7 @@ class Output(Mapping[str, Any]):
 
     def to_tuple(self) -> tuple[Any, ...]:
         """The fields in order."""
-        return tuple(self.values())
+        return tuple(self._plain().values())
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         children = [(jax.tree_util.DictKey(name), value) for name, value in self._fields.items()]
@@ -78,9 +96,14 @@ class Output(Mapping[str, Any]):
         return cls(kind, dict(zip(names, children, strict=True)))
 
 
+def _outline_to_json(outline: tuple[Kind, tuple[str, ...]]) -> bytes:
+    kind, names = outline
+    return json.dumps([kind.name, kind.absent, kind.is_tuple, names]).encode()
+
+
 def _outline_from_json(data: bytes) -> tuple[Kind, tuple[str, ...]]:
-    name, absent, names = json.loads(data)
-    return Kind(name, tuple(absent)), tuple(names)
+    name, absent, is_tuple, names = json.loads(data)
+    return Kind(name, tuple(absent), is_tuple), tuple(names)
 
 
 def _static_to_json(static: Static) -> bytes:
@@ -91,7 +114,7 @@ def _static_to_json(static: Static) -> bytes:
 jax.export.register_pytree_node_serialization(
     Output,
     serialized_name="funcnn.interop.Output",
-    serialize_auxdata=lambda outline: json.dumps([outline[0].name, outline[0].absent, outline[1]]).encode(),
+    serialize_auxdata=_outline_to_json,
     deserialize_auxdata=_outline_from_json,
 )
 jax.export.register_pytree_node_serialization(

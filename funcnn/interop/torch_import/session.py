@@ -21,14 +21,14 @@ from funcnn.core.leaves import Leaf
 from funcnn.core.module import scope_of
 from funcnn.core.node import altered, attributes
 from funcnn.core.precision import autocast_dtype
-from funcnn.interop.torch_import import hidden_state, hugging_face
+from funcnn.interop.torch_import import hidden_state, hugging_face, leftovers, modes
 from funcnn.interop.torch_import.boundary import to_jax, to_torch
 from funcnn.interop.torch_import.branches import Forking, LeavesTraces
 from funcnn.interop.torch_import.cells import Cell, View, journal, without_gradient
 from funcnn.interop.torch_import.context import Call
 from funcnn.interop.torch_import.dispatch import tracing
 from funcnn.interop.torch_import.dtypes import jax_dtype, torch_dtype
-from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.errors import refusal, uncaught
 from funcnn.interop.torch_import.module import Handoff, Imported
 from funcnn.interop.torch_import.stand_ins import Part, StandIns, bound
 
@@ -52,16 +52,28 @@ def run(model: Imported, function: Callable[..., Any], args: Any, kwargs: Any) -
 
 
 def _run(model: Imported, function: Callable[..., Any], args: Any, kwargs: Any, forks_inside: bool) -> Any:
-    call = Call(scope_of(model))
+    scope = scope_of(model)
+    call, entry = Call(scope), (scope.path, function, [arg for arg in args[:1] if isinstance(arg, str)])
+    inherited = leftovers.inherited(scope, entry)
+
+    def make() -> Session:
+        session = Session(call, model, forks_inside)
+        leftovers.restore(session, inherited)
+        return session
+
+    def note(attributes: Any) -> None:
+        scope.frame.leftovers.update(leftovers.taken(attributes, entry))
 
     def once(session: StandIns) -> Any:
         positional, keywords = to_torch((args, kwargs))
-        result = to_jax(function(session.root.stand_in, *positional, **keywords))
+        with uncaught():
+            result = to_jax(function(session.root.stand_in, *positional, **keywords))
+        session.check_parameters()
         session.store(session.root)
         return result
 
-    body = partial(hidden_state.guarded, call, partial(Session, call, model, forks_inside), once)
-    with tracing(call), _autocast(autocast_dtype.value or scope_of(model).autocast):
+    body = partial(hidden_state.guarded, call, make, once, note)
+    with tracing(call), _autocast(autocast_dtype.value or scope.autocast):
         result = Forking(call, body, partial(to_jax, static=True), lambda tree: tree, is_whole=True).run()
     valid = call.valid.read()
     if valid is True:
@@ -94,6 +106,9 @@ class Session(StandIns):
             part.first = (
                 part.outline() if getattr(part.stand_in.forward, "func", None) == self._leave else None
             )
+        modes.switch(
+            {part.stand_in: part.blueprint.switched for part in self.parts.values() if part.blueprint}
+        )
 
     def _connect(self, part: Part) -> None:
         stand_in, core = part.stand_in, part.module
@@ -108,9 +123,8 @@ class Session(StandIns):
                 )
             own["_compiled_call_impl"] = partial(self._enter, part)
             return
-        own.update(
-            {k: v for k, v in attributes(core).items() if k in own and not isinstance(v, Module | Leaf)}
-        )
+        settings = {k: v for k, v in attributes(core).items() if not callable(v) and not isinstance(v, Leaf)}
+        own.update({name: value for name, value in settings.items() if name in own})
         unchanged = (
             type(part.module).__name__ == type(stand_in).__name__ and not part.module._fn_mode.captured
         )
@@ -163,12 +177,14 @@ class Session(StandIns):
         if not _is_immutable((*args, *kwargs.values())):
             return forward(*args, **kwargs)
         own = vars(part.stand_in)
-        before = dict(own)
+        tables = [(table, dict(table)) for table in (own, own["_buffers"], own["_modules"])]
 
         def reset() -> bool:
-            changed = own.keys() != before.keys() or any(own[name] is not before[name] for name in own)
-            own.clear()
-            own.update(before)
+            changed = False
+            for now, before in tables:
+                changed |= now.keys() != before.keys() or any(now[name] is not before[name] for name in now)
+                now.clear()
+                now.update(before)
             return changed
 
         body = partial(forward, *args, **kwargs)
@@ -178,7 +194,7 @@ class Session(StandIns):
         """Calls one of funcnn's own modules, on arrays. A layer that forward has changed runs as PyTorch's."""
         if self.call.skip is not None:
             return hugging_face.skippable(self.call, part, partial(self._leave, part), args, kwargs)
-        if part.is_changed() or any(isinstance(arg, PackedSequence) for arg in args):
+        if part.is_changed() or any(map(_has_no_array, args)):
             if isinstance(part.module, Wrapper) or part.blueprint is None:
                 raise refusal(
                     "forward changes the settings or parameters of a layer that has been rewritten.",
@@ -204,6 +220,12 @@ class Session(StandIns):
             return args[0]
         result = to_torch(result)
         return args[0].copy_(result) if vars(part.stand_in).get("inplace") else result
+
+
+def _has_no_array(value: Any) -> bool:
+    """Whether this is a packed sequence, or a tensor inside `torch.vmap`."""
+    is_mapped = isinstance(value, torch.Tensor) and torch._C._functorch.is_batchedtensor(value)
+    return is_mapped or isinstance(value, PackedSequence)
 
 
 def _uncaptured(module: Module) -> tuple[Module, bool]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax.numpy as jnp
 import torch
+from jax import Array
 
 from funcnn.core import Module, Param, Wrapper
 from funcnn.core.containers import Container
@@ -21,7 +23,7 @@ from funcnn.interop.torch_import.dtypes import jax_dtype, torch_dtype
 from funcnn.interop.torch_import.errors import refusal
 from funcnn.interop.torch_import.frozen import Thawer
 from funcnn.interop.torch_import.module import Blueprint, Imported
-from funcnn.interop.torch_import.tensor import Spec, Traced, array_of
+from funcnn.interop.torch_import.tensor import Spec, Traced, array_of, read
 
 
 @dataclass(eq=False)
@@ -44,11 +46,16 @@ class Part:
     first: Any = None
 
     def outline(self) -> list[Any]:
-        """All that PyTorch code could change in a layer, but for its mode, its buffers and hooks on itself."""
+        """All that PyTorch code could change in a layer, but for its mode, its buffers' values and its hooks."""
         own = vars(self.stand_in)
         settings = [value for name, value in own.items() if name != "training" and not name.startswith("_")]
-        below = [(*child.outline(), len(child.stand_in._forward_hooks)) for child in self.children]
-        return [*settings, *own["_parameters"].values(), *(item for child in below for item in child)]
+        settings += [*own["_parameters"].values(), *own["_buffers"].values(), *own["_modules"].values()]
+        settings += [tensor.requires_grad for tensor in own["_parameters"].values() if tensor is not None]
+        for child in self.children:
+            inner = child.stand_in
+            follows = inner.training == (own["training"] and not child.module._fn_mode.pinned)
+            settings += [*child.outline(), follows, len(inner._forward_hooks), len(inner._forward_pre_hooks)]
+        return settings
 
     def is_changed(self) -> bool:
         now = self.outline()
@@ -122,11 +129,19 @@ class StandIns:
             def load() -> Any:
                 scope = self.scope(part)
                 value = leaf._load(scope.read(leaf)) if plain else getattr(bound(part.module, scope), name)
+                if is_param and self.tensors[key].requires_grad != trains:
+                    if not trains:
+                        raise refusal(
+                            f"forward sets requires_grad on the frozen parameter {scope.slot(leaf).name!r}.",
+                            "Set it before the import.",
+                        )
+                    value = without_gradient(value)
                 return value.astype(jax_dtype(spec.dtype)) if isinstance(stored, Encoded) else value
 
             is_param = isinstance(leaf, Param)
+            trains = isinstance(leaf, Param) and leaf.trainable and jnp.issubdtype(leaf.dtype, jnp.inexact)
             cell = Cell(load, spec.strides, False, locked="a parameter" if is_param else "")
-            self.tensors[key] = Traced(cell, spec, is_param and leaf.trainable)
+            self.tensors[key] = Traced(cell, spec, trains)
             self.tensors[key]._is_param = is_param
             self.tensors[key].load = load
         if not isinstance(leaf, Param):
@@ -139,10 +154,22 @@ class StandIns:
         assert now is not None
         return dataclasses.replace(part.scope, frame=now.frame, keys=now.keys)
 
+    def check_parameters(self) -> None:
+        """Raises if PyTorch code has registered a parameter, which `params` would lack. A constant one is a cache."""
+        ours = set(map(id, self.tensors.values()))
+        for name, tensor in self.root.stand_in.named_parameters():
+            if id(tensor) not in ours and (tensor.requires_grad or isinstance(read(tensor), Array)):
+                raise refusal(
+                    f"forward makes or replaces the parameter {name!r}, and the change would be lost.",
+                    "If only the first call does so, call the module once and then import it. Else use a buffer.",
+                    "",
+                )
+
     def store(self, top: Part) -> None:
         """Writes the buffers that PyTorch code has changed or replaced, at and below `top`."""
         scope = self.call.scope
         assert scope is not None
+        writes = []
         for part in top.walk():
             for name, (leaf, tensor) in list(part.buffers.items()):
                 now = part.stand_in._buffers.get(name)
@@ -159,10 +186,12 @@ class StandIns:
                         "Keep its shape, or register it with persistent=False if it is a cache.",
                         "",
                     )
-                array = without_gradient(array_of(now)).astype(scope.read(leaf).dtype)
-                scope.write(scope.slot(leaf), leaf._store(array))
+                writes.append((leaf, tensor, without_gradient(array_of(now)).astype(scope.read(leaf).dtype)))
                 part.stand_in._buffers[name] = tensor
-                tensor.cell.write(tensor.load)
+        # Only now, since one buffer may have been given another's tensor.
+        for leaf, tensor, array in writes:
+            scope.write(scope.slot(leaf), leaf._store(array))
+            tensor.cell.write(tensor.load)
 
 
 def bound(module: Module, scope: Scope) -> Any:

@@ -59,6 +59,45 @@ def test_a_check_that_raises_in_pytorch_gives_nan_under_jit():
         run(Net(forward), data() + 20, jit=lambda f: f)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_item_takes_part_in_arithmetic_and_branches(sign):
+    def forward(self, x):
+        y = self.fc(x)
+        top = kept = y.max().item()
+        top += 1
+        place = y[0].argmax().item()
+        assert isinstance(top, float) and isinstance(place, int) and not torch.is_tensor(top)
+        self.last = top
+        y = y.clamp(max=kept / 2) * top if x.sum().item() > 0 else max(top, 0.5) - y
+        y = y * torch.full((4,), top)
+        return y[:, place] * 2**-place, torch.tensor([place // 2, -place % 3]), torch.tensor(abs(kept))
+
+    check(Net(forward), sign * data().abs())
+
+
+def test_torch_cond_is_a_branch():
+    module = Net(lambda self, x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)))
+    x = data().abs()
+    np.testing.assert_allclose([run(module, x), run(module, -x)], [x.sin(), x.cos()], atol=1e-6)
+
+
+def test_a_check_may_quote_values_and_a_refusal_cannot_be_caught():
+    def checking(self, x):
+        if x.max() > 10:
+            raise ValueError(f"too large: {x.max().item():.2f} in {x.tolist()}")
+        return self.fc(x)
+
+    def catching(self, x):
+        try:
+            return x * int(x.argmax())
+        except Exception:
+            return x
+
+    check(Net(checking), data())
+    with pytest.raises(fn.interop.TracingError, match="needs the values"):
+        run(Net(catching), data())
+
+
 def endless(self, x):
     while x.sum() > 0:
         x = x - 1
@@ -69,7 +108,9 @@ def endless(self, x):
     ("forward", "line"),
     [
         (lambda self, x: x[:1] if x.sum() > 0 else x, r"x\[:1\] if"),
-        (lambda self, x: x * x.max().item(), r"x.max\(\).item"),
+        (lambda self, x: x * float(x.max()), r"float\(x.max"),
+        (lambda self, x: x.new_ones(x.argmax().item()), "new_ones"),
+        (lambda self, x: x * (x.argmax().item() in {1, 2}), "in {1, 2}"),
         (lambda self, x: x[: x.argmax()], "x.argmax"),
         (endless, "while x.sum"),
     ],
@@ -116,6 +157,8 @@ def test_records_and_caches_in_attributes_work_and_leave_the_module_alone(forwar
         (assigning(kept=lambda self, x: self.kept + 1), 1),
         (assigning(kept=lambda self, x: 2), None),
         (lambda self, x: x * self.kept.add_(1), torch.ones(4)),
+        (assigning(kept=lambda self, x: x.mean().item()), None),
+        (lambda self, x: self.kept.append(0) or (x if len(self.kept) < 100 else -x), []),
         (lambda self, x: setattr(self, "kept", self.kept + 1) or (x if self.kept < 100 else -x), 0),
     ],
 )
@@ -124,9 +167,17 @@ def test_state_that_a_later_call_would_read_is_refused(forward, start):
         run(Net(forward, kept=start), data())
 
 
+def seeded(self, x):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(7)
+        return x * torch.randn(4)
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        seeded,
+        lambda self, x: torch.manual_seed(0) and x * torch.randn(4),
         lambda self, x: x * random.random(),
         lambda self, x: x * np.random.rand(),
         lambda self, x: x * self.generator.random(),

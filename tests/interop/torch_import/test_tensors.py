@@ -161,6 +161,23 @@ def custom_backward(self, x):
     return Reversed.apply(a, 2.0), b * a
 
 
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (x + 1, x * 2))
+    backward = staticmethod(lambda ctx, g, h: (g + h).clamp(-0.5, 0.5))
+
+
+@case
+def custom_backward_that_is_not_linear(self, x):
+    return Clipped.apply(self.fc(x))
+
+
+@case
+def a_list_updated_at_once_and_a_parameter_frozen(self, x):
+    self.total, self.fc.bias.requires_grad = self.total.flip(0), False
+    torch._foreach_mul_([self.total], 2.0)
+    return self.fc(x) + self.total
+
+
 @case
 def custom_backward_between_writes(self, x):
     y = torch.zeros(3, 4)

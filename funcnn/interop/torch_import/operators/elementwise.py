@@ -1,6 +1,7 @@
 """Arithmetic, comparisons, logic and the elementary functions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from funcnn.interop.torch_import.cells import with_gradient_of
-from funcnn.interop.torch_import.operators.bridge import is_float, refuse_values, widened
-from funcnn.interop.torch_import.registry import aten, rule
+from funcnn.interop.torch_import.operators.bridge import is_float, refuse_values, through_jax, widened
+from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 _SAME_NAME = """acos acosh asin asinh atan atan2 atanh cos cosh exp exp2 expm1 log log10 log1p log2 sin sinh sqrt tan
     reciprocal maximum minimum hypot logaddexp logaddexp2 isnan isinf isfinite signbit logical_and logical_or
@@ -138,6 +139,23 @@ rule(aten.copysign, promote=True)(lambda x, y: jnp.where(jnp.signbit(y), -1, 1) 
 @rule(aten.round)
 def rounded(x: Array, decimals: int = 0) -> Array:
     return jnp.round(x, decimals)
+
+
+def fake_quantize(x: Array, scale: Any, zero: Any, low: int, high: int) -> Array:
+    scale, zero = lax.stop_gradient((scale, zero))
+    steps = jnp.round(widened(x) * (1 / jnp.float32(scale))) + zero
+    inside = (steps >= low) & (steps <= high)
+    return with_gradient_of(jnp.where(inside, x, 0), ((steps.clip(low, high) - zero) * scale).astype(x.dtype))
+
+
+def fake_quantize_channels(x: Array, scale: Array, zero: Array, axis: int, low: int, high: int) -> Array:
+    shape = (-1, *[1] * (~axis % x.ndim))
+    return fake_quantize(x, scale.reshape(shape), zero.reshape(shape), low, high)
+
+
+# Not rules, since the meta device cannot run them.
+rewrite(aten.fake_quantize_per_tensor_affine)(partial(through_jax, fake_quantize))
+rewrite(aten.fake_quantize_per_channel_affine)(partial(through_jax, fake_quantize_channels))
 
 
 @rule(aten.clamp, promote=True)

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from funcnn import functional as F
 from funcnn.interop.torch_import.context import next_key
-from funcnn.interop.torch_import.operators.bridge import refuse_values, widened
+from funcnn.interop.torch_import.operators.bridge import refuse_values, through_jax, widened
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 _DROPOUTS = {
@@ -93,3 +93,4 @@ def rrelu(x: Array, lower: float, upper: float, training: bool, generator: None)
 rule(aten.poisson)(lambda rate, generator: jax.random.poisson(next_key(), jax.lax.stop_gradient(rate)))
 rule(aten._standard_gamma)(lambda shape, generator: jax.random.gamma(next_key(), widened(shape)))
 rule(aten.randperm)(lambda n, dtype=None: jax.random.permutation(next_key(), n))
+rewrite(aten._sample_dirichlet)(lambda x, generator: through_jax(jax.random.dirichlet, next_key(), x))
