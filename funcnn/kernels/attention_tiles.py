@@ -218,9 +218,9 @@ def backward(
         g_q, sums = grid.across(tiles, step, (jnp.zeros_like(queries, wide), sums))
         return sums, g_q.astype(q.dtype)
 
-    # A query that only fills up its block has no cotangent, and an infinite peak gives it weights of 0.
+    # A query that only fills up its block has no cotangent, and a huge peak gives it weights of 0.
     spare = [(0, 0)] * (saved.peak.ndim - 2) + [(0, -q.shape[-2] % grid.rows), (0, 0)]
-    peak, total = jnp.pad(saved.peak, spare, constant_values=jnp.inf), jnp.pad(saved.total, spare, "edge")
+    peak, total = jnp.pad(saved.peak, spare, constant_values=1e30), jnp.pad(saved.total, spare, "edge")
     given = Rows(filled(saved.y, grid.rows), peak, total), filled(g, grid.rows)
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, wide), (grid.k, grid.v, grid.masks.bias))
     items = grid.blocks(), *jax.tree.map(lambda x: stacked(x, grid.rows), given)

@@ -6,6 +6,7 @@ import numpy as np
 import funcnn.functional as F
 from tests.kernels.cudnn import pretended_cudnn
 from tests.kernels.row import Row
+from tests.kernels.splash import pretended_tpu
 
 attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
 causal = partial(attend, is_causal=True)
@@ -37,5 +38,5 @@ ROWS = [
     branch("attention, tiles with every option", packed, [*shapes(801), (801, 801)]),
     *(Row(f"attention, {name} tiles", causal, shapes(520), platform=name) for name in ("cuda", "tpu")),
     cuda("attention, cuDNN", causal, shapes(4, 8)),
-    cuda("attention, cuDNN without a gradient", causal, shapes(5, 8)),
+    Row("attention, splash", causal, shapes(128), platform="tpu", dtype="bfloat16", context=pretended_tpu),
 ]

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
 import funcnn.functional as F
+from tests import attention as masks
 from tests.data import normal
 from tests.forms import TRANSFORMS, abstract, assert_same_values, collectives, gradient
 from tests.kernels.cudnn import pretended_cudnn, simulated_cudnn
@@ -43,18 +44,21 @@ def assert_plain_values(function, *args):
         (gradient(attend), {"keys": 6, "dtype": jnp.float16}, True),
         (gradient(jax.checkpoint(causal)), {}, True),
         (causal, {"length": 127}, True),
-        (gradient(causal), {"length": 127}, False),
-        (gradient(attend), {"length": 197}, False),
-        (gradient(attend), {"keys": 77}, False),
+        (gradient(causal), {"length": 127}, True),
+        (gradient(attend), {"length": 197}, True),
+        (gradient(attend), {"keys": 77}, True),
         (attend, {"length": 1, "keys": 6}, False),
-        (causal, {"keys": 6}, False),
+        (causal, {"keys": 6}, True),
         (attend, {"dtype": jnp.float32}, False),
-        (attend, {"size": 12}, False),
+        (attend, {"size": 12}, True),
         (attend, {"size": 136}, False),
+        (partial(attend, softcap=2.0), {}, False),
+        (partial(attend, attn_mask=np.ones((4, 4), np.float32)), {}, False),
+        (partial(attend, dropout_p=0.5, rng=jax.random.key(0)), {}, False),
         (partial(attend, scale=0.0), {}, False),
         (lambda q, k, v: attend(q, k[:1], v[:1]), {}, False),
         (lambda q, k, v: attend(q[:, :1], k, v, enable_gqa=False), {}, False),
-        (lambda q, k, v: attend(q, k, jnp.tile(v, 2)), {}, False),
+        (lambda q, k, v: attend(q, k, jnp.tile(v, 2)), {}, True),
     ],
 )
 def test_cudnn_takes_what_it_can_and_the_portable_form_the_rest(function, options, fused):
@@ -62,6 +66,29 @@ def test_cudnn_takes_what_it_can_and_the_portable_form_the_rest(function, option
         text = for_cuda(function, *inputs(**options))
     assert ("__cudnn$fmha" in text) == fused
     assert ("dot_general" in text) != fused
+
+
+def halved(name, length, **sizes):
+    """A case of `tests.attention` without its soft cap, which cuDNN lacks."""
+    arrays, g, options = masks.operands(name, length, **sizes)
+    run = masks.with_gradients(partial(attend, **options | {"softcap": None}))
+    return run, [jnp.asarray(x, jnp.bfloat16) for x in (g, *arrays)]
+
+
+@pytest.mark.parametrize("name", masks.CASES)
+def test_every_mask_reaches_cudnn_and_gives_the_plain_values(name, monkeypatch):
+    monkeypatch.setattr("funcnn.kernels.cuda.attention._TILE_SIDES", (8,))
+    run, arrays = halved(name, 21)
+    with pretended_cudnn():
+        assert "dot_general" not in for_cuda(run, *arrays)
+    assert_plain_values(run, *arrays)
+
+
+def test_each_device_chooses_by_its_own_masks():
+    padding = masks.padding(np.arange(6) < 4, np.arange(6) > 1)
+    run = masks.with_gradients(partial(causal, attn_mask=padding, segment_ids=np.full((2, 6), 3)))
+    q, k, v = jax.device_put(inputs(6, heads=(8, 4)), NamedSharding(MESH, P("data", "model")))
+    assert_plain_values(run, q, q, k, v)
 
 
 def test_a_gpu_without_cudnn_takes_the_portable_form(monkeypatch):
@@ -143,8 +170,11 @@ def test_an_export_takes_the_portable_form(batch):
 
 
 @pytest.mark.gpu
-def test_cudnn_runs_and_agrees_with_the_plain_form():
-    step, arrays = jax.jit(TRANSFORMS["grad"](causal)), inputs(256, size=64)
+@pytest.mark.parametrize("length", [256, 4201])
+@pytest.mark.parametrize("name", masks.CASES)
+def test_cudnn_runs_and_agrees_with_the_plain_form(name, length):
+    run, arrays = halved(name, length, size=64)
+    step = jax.jit(run)
     assert "__cudnn$fmha" in step.lower(*arrays).compile().as_text()
     actual = step(*arrays)
     with fn.reference_kernels():

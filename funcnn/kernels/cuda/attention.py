@@ -1,24 +1,26 @@
-"""cuDNN's fused attention, for half-precision `(N, heads, L, E)` arrays without a mask or dropout.
+"""cuDNN's fused attention.
 
-JAX's partitioner for it raises unless queries, keys and values happen to be split alike, and only by batch and head.
-A trace cannot see how they will be split, so each pass has a partitioner of its own, which moves them if need be.
+One call takes a causal mask, with a window or with padding on the right. JAX's public API has no packed documents, so
+they and every other boolean mask go tile by tile, and cuDNN gets each tile's mask.
 """
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax import Array, lax
 
-from funcnn.kernels import attention_tiles
-from funcnn.ops.attention import attention
-from funcnn.ops.attention_masks import Masks, Settings
+from funcnn.kernels import attention_fused as fused
+from funcnn.kernels import attention_tiles as tiles
+from funcnn.kernels.attention_tiles import Rows, Tile
+from funcnn.ops.attention_masks import Masks, Settings, filled, visible
+
+# The queries of a tile, over all rows and heads. Fewer would leave multiprocessors idle, and more would skip less.
+_TILE_QUERIES = 65536
+_TILE_SIDES = 1024, 2048, 4096
 
 
 @cache
@@ -31,120 +33,143 @@ def available() -> bool:
     return all(float(device.compute_capability) >= 8 for device in devices)
 
 
-def _applies(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, *, settings: Settings) -> bool:
+def _applies(settings: Settings, q: Any, k: Any, *_: Any) -> bool:
     if (
-        q.dtype not in (jnp.float16, jnp.bfloat16)
-        or jax.tree.leaves((masks, rng))
-        or settings.window
-        or settings.softcap
+        min(q.shape[2], k.shape[2]) == 1
+        or settings.softcap is not None
+        or settings.scale <= 0
+        or not available()
     ):
         return False
-    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape:
-        return False
-    if not all(isinstance(x.size, int) and x.size for x in (q, k)):
-        return False
-    # The results of JAX's primitive do not say that they vary over the axes of a `shard_map`.
-    if any(jax.typeof(x).sharding.mesh.manual_axes for x in (q, k, v)):
-        return False
-    (batch, heads, length, size), keys = q.shape, k.shape[2]
-    fits = batch == k.shape[0] and heads % k.shape[1] == 0 and size % 8 == 0 and size <= 128
-    fits = fits and min(length, keys) > 1 and (length == keys or not settings.causal) and settings.scale > 0
-    return fits and available() and _traces(_value, settings, q, k, v)
-
-
-def _trains(q: Array, k: Array, v: Array, *others: Any, settings: Settings) -> bool:
-    return _applies(q, k, v, *others, settings=settings) and _traces(_value_and_totals, settings, q, k, v)
-
-
-def _traces(function: Callable[..., Any], settings: Settings, *arrays: Array) -> bool:
-    """Whether JAX's own checks pass. They refuse an old or missing cuDNN, and a gradient at an odd length."""
+    # JAX's own checks refuse an old or missing cuDNN, and a head that is too large for this card.
+    x = jax.ShapeDtypeStruct((1, 2, 1, q.shape[3]), q.dtype)
     try:
-        jax.eval_shape(partial(function, settings), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
+        jax.eval_shape(_kernel(settings), x, x, x)
     except RuntimeError:
         return False
     return True
 
 
-def _cudnn(settings: Settings) -> Callable[..., Array]:
-    """A function of `(N, L, heads, E)` arrays."""
-    return partial(
-        jax.nn.dot_product_attention, scale=settings.scale, is_causal=settings.causal, implementation="cudnn"
-    )
+def _kernel(settings: Settings, **masks: Any) -> Callable[..., Array]:
+    """A function of `(N, L, heads, E)` arrays. JAX takes its gradient only at even lengths."""
+    return partial(jax.nn.dot_product_attention, scale=settings.scale, implementation="cudnn", **masks)
 
 
-def _swapped(*arrays: Array) -> list[Array]:
-    return [x.swapaxes(1, 2) for x in arrays]
-
-
-def _value(settings: Settings, q: Array, k: Array, v: Array) -> Array:
-    return _cudnn(settings)(*_swapped(q, k, v)).swapaxes(1, 2)
-
-
-def _value_and_totals(settings: Settings, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-    """Also the logarithm of each softmax's divisor, which is all that the kernel saves in float32."""
-    y, pullback = jax.vjp(_cudnn(settings), *_swapped(q, k, v))
-    (totals,) = (x for x in jax.tree.leaves(pullback) if x.dtype == jnp.float32)
+def _forward(kernel: Callable[..., Array], *arrays: Array) -> tuple[Array, Array]:
+    y, totals = fused.with_totals(kernel, *(x.swapaxes(1, 2) for x in arrays))
     return y.swapaxes(1, 2), totals
 
 
-def _gradients(settings: Settings, q: Array, k: Array, v: Array, y: Array, totals: Array, g: Array) -> Any:
-    # JAX offers the backward kernel only in a pullback. With the saved arrays put in, its forward pass goes unread.
-    unread, pullback = jax.vjp(_cudnn(settings), *_swapped(q, k, v))
-    y, g = _swapped(y, g)
-    pullback = jax.tree.map(lambda x: y if x is unread else totals if x.dtype == jnp.float32 else x, pullback)
-    return tuple(_swapped(*pullback(g)))
+def _backward(
+    kernel: Callable[..., Array], q: Array, k: Array, v: Array, y: Array, totals: Array, g: Array
+) -> Any:
+    q, k, v, y, g = (x.swapaxes(1, 2) for x in (q, k, v, y, g))
+    return tuple(x.swapaxes(1, 2) for x in fused.pulled_back(kernel, q, k, v, y, totals, g))
 
 
-def _placement(mesh: Mesh, q: Any, k: Any) -> NamedSharding:
-    """The split of the query's batch and heads, over those mesh axes that divide the key's too."""
-    parts = q.sharding.devices_indices_map(q.shape)
-    axes: tuple[list[str], list[str]] = [], []
-    for index, name in enumerate(mesh.axis_names):
-        line = np.moveaxis(mesh.devices, index, -1).reshape(-1, mesh.shape[name])[0]
-        for dim, names in enumerate(axes):
-            ways = len(line) * math.prod(mesh.shape[other] for other in names)
-            if parts[line[0]][dim] != parts[line[-1]][dim] and k.shape[dim] % ways == 0:
-                names.append(name)
-                break
-    return NamedSharding(mesh, PartitionSpec(*map(tuple, axes)))
+class _Whole:
+    """One call, in which each row sees as many of its first keys as its mask allows."""
+
+    def __init__(self, settings: Settings, q: Array, k: Array, v: Array, masks: Masks) -> None:
+        self.length, self.keys = q.shape[2], k.shape[2]
+        seen = self.length if settings.causal else self.keys
+        self.arrays = [filled(x, 2) for x in (q, k[:, :, :seen], v[:, :, :seen])]
+        self.counts = None
+        # A causal mask already hides the key that makes the length even.
+        if masks.mask is not None or (seen % 2 and not settings.causal):
+            mask = jnp.broadcast_to(True if masks.mask is None else masks.mask, (len(q), 1, 1, self.keys))
+            self.counts = mask[..., :seen].sum(3, jnp.int32, keepdims=True)
+        self.kernel = _kernel(
+            settings,
+            is_causal=settings.causal,
+            local_window_size=None if settings.window is None else (settings.window - 1, 0),
+            # A row without keys is given one, and its result is dropped.
+            key_value_seq_lengths=None if self.counts is None else jnp.maximum(self.counts.ravel(), 1),
+        )
+
+    def value(self) -> tuple[Array, Array]:
+        y, totals = (x[:, :, : self.length] for x in _forward(self.kernel, *self.arrays))
+        return self._within_counts(y, 0), totals
+
+    def gradients(self, y: Array, totals: Array, g: Array) -> tuple[Array, ...]:
+        given = (filled(x, 2) for x in (y, totals, self._within_counts(g, 0)))
+        g_q, *others = _backward(self.kernel, *self.arrays, *given)
+        # cuDNN need not write the gradients of the keys that it skips.
+        others = [self._within_counts(x, jnp.arange(x.shape[2])[:, None])[:, :, : self.keys] for x in others]
+        return g_q[:, :, : self.length], *(filled(x, self.keys) for x in others)
+
+    def _within_counts(self, x: Array, position: Array | int) -> Array:
+        return x if self.counts is None else jnp.where(position < self.counts, x, 0)
 
 
-def _by_batch_and_head(function: Callable[..., Any], rule: str) -> Callable[..., Any]:
-    """`function(settings, q, k, ...)` on each device's part. All its arrays start with `(N, heads)`."""
+@dataclass(frozen=True)
+class _Tiled:
+    """The engine of `attention_tiles` that calls cuDNN."""
 
-    def result_placement(settings: Settings, mesh: Mesh, operands: Any, results: Any) -> Any:
-        return jax.tree.map(lambda _: _placement(mesh, *operands[:2]), results)
+    most: tuple[int, int]
 
-    def partition(settings: Settings, mesh: Mesh, operands: Any, results: Any) -> Any:
-        placements = result_placement(settings, mesh, operands, (results, operands))
-        return mesh, partial(function, settings), *placements
+    @classmethod
+    def of(cls, q: Array) -> "_Tiled":
+        side = next((n for n in _TILE_SIDES if n * q.shape[0] * q.shape[1] >= _TILE_QUERIES), _TILE_SIDES[-1])
+        return cls((side, side))
 
-    partitioned = custom_partitioning(function, static_argnums=(0,))
-    # Decoding fails for heads that are split over only a part of a mesh axis.
-    partitioned.def_partition(partition, result_placement, decode_shardings=False, sharding_rule=rule)
-    return partitioned
+    def attend(self, tile: Tile) -> Rows:
+        mask = self._mask(tile)
+        y, totals = _forward(_kernel(tile.settings, mask=mask), *tile[:3])
+        # JAX hides a key by a finite bias, so a query that sees none of these would get their mean.
+        sees = jnp.broadcast_to(mask.any(3, keepdims=True), totals.shape)
+        peak = jnp.where(sees, totals, jnp.finfo(totals.dtype).min)
+        return Rows(jnp.where(sees, y, 0).astype(totals.dtype), peak, sees.astype(totals.dtype))
 
+    def gradients(self, tile: Tile, rows: Rows, g: Array) -> tuple[Any, ...]:
+        kernel = _kernel(tile.settings, mask=self._mask(tile))
+        return *_backward(kernel, *tile[:3], rows.y, rows.peak, g), None
 
-_QUERY, _KEY, _TOTALS = "n h l e", "n g s e", "n h l"
-_INPUTS = f"{_QUERY}, {_KEY}, {_KEY}"
-_split_value = _by_batch_and_head(_value, f"{_INPUTS} -> {_QUERY}")
-_split_keep = _by_batch_and_head(_value_and_totals, f"{_INPUTS} -> {_QUERY}, {_TOTALS}")
-_split_gradients = _by_batch_and_head(_gradients, f"{_INPUTS}, {_QUERY}, {_TOTALS}, {_QUERY} -> {_INPUTS}")
-
-
-def _forward(*arrays: Any, settings: Settings) -> Array:
-    return _split_value(settings, *arrays[:3])
-
-
-def _keep(*arrays: Any, settings: Settings) -> Any:
-    saved = _split_keep(settings, *arrays[:3])
-    return saved[0], saved
+    def _mask(self, tile: Tile) -> Array:
+        shape = 1, 1, tile.q.shape[2], tile.k.shape[2]
+        mask = visible(tile.masks, tile.settings, tile.corner, shape)
+        return jnp.ones(shape, bool) & (True if mask is None else mask)
 
 
-def _backward(saved: Any, g: Array, *arrays: Any, settings: Settings) -> Any:
-    return *_split_gradients(settings, *arrays[:3], *saved, g), None, None
+def _either(settings: Settings, q: Array, k: Array, masks: Masks, whole: Any, tiled: Any) -> Any:
+    """`whole()` if one call computes this attention, which may depend on the masks' values, or else `tiled()`."""
+    if (
+        masks.offset is not None
+        or not fused.is_padding(masks.mask)
+        or (settings.causal and q.shape[2] > k.shape[2])
+    ):
+        return tiled()
+    # Not every version of cuDNN takes a window together with lengths.
+    if settings.window is not None and (masks.mask is not None or not settings.causal):
+        return tiled()
+    conditions = []
+    if masks.mask is not None:
+        conditions.append((masks.mask[..., 1:] <= masks.mask[..., :-1]).all())
+    if masks.query_ids is not None:
+        conditions += [(ids == masks.query_ids[:, :, :1]).all() for ids in (masks.query_ids, masks.key_ids)]
+    return lax.cond(jnp.stack(conditions).all(), whole, tiled) if conditions else whole()
 
 
-attention.register("cuda", forward=_forward, keep=_keep, backward=_backward, when=_trains, exportable=False)
-attention.register("cuda", forward=_forward, when=_applies, exportable=False)
-attention_tiles.register("cuda", attention_tiles.Products((1024, 1024)))
+def _value(settings: Settings, q: Array, k: Array, v: Array, masks: Masks) -> tuple[Array, Array]:
+    def tiled() -> tuple[Array, Array]:
+        rows = tiles.forward(_Tiled.of(q), q, k, v, masks, None, settings=settings)
+        return rows.y, rows.peak + jnp.log(rows.total)
+
+    return _either(settings, q, k, masks, lambda: _Whole(settings, q, k, v, masks).value(), tiled)
+
+
+def _gradients(
+    settings: Settings, q: Array, k: Array, v: Array, masks: Masks, y: Array, totals: Array, g: Array
+) -> tuple[Array, ...]:
+    def whole() -> tuple[Array, ...]:
+        return _Whole(settings, q, k, v, masks).gradients(y, totals, g)
+
+    def tiled() -> tuple[Array, ...]:
+        rows = Rows(y, totals, jnp.ones_like(totals))
+        return tiles.backward(_Tiled.of(q), rows, g, q, k, v, masks, None, settings=settings)[:3]
+
+    return _either(settings, q, k, masks, whole, tiled)
+
+
+fused.register("cuda", _value, _gradients, _applies, multiple=8)
+tiles.register("cuda", tiles.Products((1024, 1024)))
