@@ -35,9 +35,8 @@ def scaled_dot_product_attention(
     A query sees the keys that `attn_mask`, `is_causal`, `segment_ids` and `window` all allow, and gives zeros if
     there is none. Memory grows linearly with the length, in the backward pass too.
 
-    On a GPU of compute capability 8.0 or later, cuDNN's fused kernel runs for four-dimensional half-precision
-    inputs whose head size is a multiple of 8 up to 128, without `attn_mask` or dropout. Its gradient needs
-    even lengths. Every other case takes the portable form.
+    Four-dimensional half-precision inputs without dropout or a floating-point mask reach cuDNN on a GPU and splash
+    attention on a TPU, where the manual's page on attention says so. Every other case takes the portable form.
 
     Args:
         query: `(..., heads, L, E)`. The leading dimensions broadcast, and there may be none.

@@ -114,7 +114,8 @@ def attend_heads(
     causal = is_causal and key_padding_mask is None and not need_weights
     k, v = _extended(k, v, extra, add_zero_attn)
     if mask is not None:
-        mask = None if causal else jnp.pad(mask, [(0, 0)] * 3 + [(0, k.shape[2] - scores[3])])
+        widths = [(0, 0)] * 3 + [(0, k.shape[2] - scores[3])]
+        mask = None if causal else jnp.pad(mask, widths, constant_values=mask.dtype == bool)
 
     shown = None
     if need_weights:
@@ -179,7 +180,7 @@ def _merged_mask(
     batched: bool,
     dtype: jnp.dtype,
 ) -> Array | None:
-    """One four-dimensional term for the scores."""
+    """One four-dimensional mask. It stays boolean if it can, as fused kernels take no other."""
     batch, heads, length, keys = scores
 
     def term(value: ArrayLike, name: str, shapes: dict[tuple[int, ...], tuple[int, ...]]) -> Array:
@@ -187,7 +188,7 @@ def _merged_mask(
         if mask.shape not in shapes:
             raise ValueError(f"expected {name} of shape {' or '.join(map(str, shapes))}, got {mask.shape}.")
         # Here True hides a key, which is the opposite of `scaled_dot_product_attention`.
-        return additive(~mask if mask.dtype == bool else mask, dtype).reshape(shapes[mask.shape])
+        return (~mask if mask.dtype == bool else mask.astype(dtype)).reshape(shapes[mask.shape])
 
     terms = []
     if attn_mask is not None:
@@ -196,12 +197,16 @@ def _merged_mask(
     if key_padding_mask is not None:
         shape = (batch, keys) if batched else (keys,)
         terms.append(term(key_padding_mask, "key_padding_mask", {shape: (batch, 1, 1, keys)}))
-    return sum(terms[1:], terms[0]) if terms else None
+    if len(terms) < 2:
+        return terms[0] if terms else None
+    a, b = terms
+    return a & b if a.dtype == b.dtype == bool else additive(a, dtype) + additive(b, dtype)
 
 
 def _with_weights(
     q: Array, k: Array, v: Array, mask: Array | None, dropout_p: float, rng: Array | None
 ) -> tuple[Array, Array]:
     scores = product(q, k, True) * q.shape[-1] ** -0.5
-    weights = dropout(jax.nn.softmax(scores if mask is None else scores + mask), dropout_p, rng=rng)
+    scores = scores if mask is None else scores + additive(mask, scores.dtype)
+    weights = dropout(jax.nn.softmax(scores), dropout_p, rng=rng)
     return product(weights.astype(v.dtype), v, False).astype(v.dtype), weights

@@ -23,25 +23,29 @@ _TILE_QUERIES = 65536
 _TILE_SIDES = 1024, 2048, 4096
 
 
+def _cards() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
 @cache
 def available() -> bool:
     """Whether there is a recent enough GPU. JAX looks for cuDNN while it traces, so the platform is not enough."""
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return False
-    return all(float(device.compute_capability) >= 8 for device in devices)
+    return min((float(card.compute_capability) for card in _cards()), default=0) >= 8
+
+
+def _largest_head() -> int:
+    """JAX allows 256 on later cards too, where cuDNN then fails to compile the gradient."""
+    return 256 if {card.compute_capability for card in _cards()} == {"9.0"} else 128
 
 
 def _applies(settings: Settings, q: Any, k: Any, *_: Any) -> bool:
-    if (
-        min(q.shape[2], k.shape[2]) == 1
-        or settings.softcap is not None
-        or settings.scale <= 0
-        or not available()
-    ):
+    fits = min(q.shape[2], k.shape[2]) > 1 and settings.softcap is None and settings.scale > 0
+    if not (fits and available() and q.shape[3] <= _largest_head()):
         return False
-    # JAX's own checks refuse an old or missing cuDNN, and a head that is too large for this card.
+    # JAX's own checks refuse an old or missing cuDNN.
     x = jax.ShapeDtypeStruct((1, 2, 1, q.shape[3]), q.dtype)
     try:
         jax.eval_shape(_kernel(settings), x, x, x)
@@ -139,7 +143,7 @@ def _either(settings: Settings, q: Array, k: Array, masks: Masks, whole: Any, ti
         or (settings.causal and q.shape[2] > k.shape[2])
     ):
         return tiled()
-    # Not every version of cuDNN takes a window together with lengths.
+    # JAX passes on only a window that looks back. Together with lengths, one could leave a query without keys.
     if settings.window is not None and (masks.mask is not None or not settings.causal):
         return tiled()
     conditions = []
