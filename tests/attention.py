@@ -1,9 +1,16 @@
 """The masks that every form of attention is tested with."""
 
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+import funcnn as fn
+import funcnn.functional as F
 from tests.data import normal
+
+attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
 
 
 def padding(*rows):
@@ -76,6 +83,29 @@ def with_gradients(function):
         return y, *pullback(g)
 
     return run
+
+
+def halved(name, length, *, size=4, heads=(4, 2), dtype=jnp.bfloat16, plan=None, **changes):
+    """A case in half precision, `with_gradients`, and its arguments."""
+    arrays, g, options = operands(name, length, size, heads)
+    options |= changes
+    run = under(plan, length, options) if plan else with_gradients(partial(attend, **options))
+    return run, [x.astype(dtype) for x in (g, *arrays)]
+
+
+class Attend(fn.Module):
+    def forward(self, tokens, arrays, options):
+        return attend(*arrays, **options)
+
+
+def context_plan(devices=None, **sizes):
+    return fn.sharding.Plan(fn.sharding.mesh(devices=devices, **sizes), context_axis="context")
+
+
+def under(plan, length, options):
+    """Attention inside a model whose batch is placed by the plan, `with_gradients`."""
+    model, tokens = plan.attach(Attend()), np.zeros((2, length), int)
+    return with_gradients(lambda *arrays: model.apply({}, tokens, arrays, options))
 
 
 def dense_mask(

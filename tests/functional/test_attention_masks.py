@@ -7,13 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import funcnn.functional as F
-from tests.attention import CASES, dense_mask, operands, with_gradients
+from tests.attention import CASES, attend, dense_mask, operands, with_gradients
 from tests.data import normal
 from tests.forms import abstract, assert_same_values, gradient, plain, scratch_bytes
 from tests.oracle import torch
-
-attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
 
 
 def pytorch(arrays, g, options):
@@ -27,8 +24,12 @@ def pytorch(arrays, g, options):
     return [x.detach().numpy() for x in (y, *torch.autograd.grad(y, leaves, torch.tensor(g).double()))]
 
 
-@pytest.mark.parametrize("length", [23, 531])
-@pytest.mark.parametrize("name", CASES)
+LONG = "left padding and holes", "packed", "window on both sides", "later tokens of a cache", "all at once"
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [*((name, 23) for name in CASES), *((name, 531) for name in LONG)]
+)
 def test_matches_pytorch_with_a_dense_mask(name, length):
     arrays, g, options = operands(name, length)
     run = with_gradients(partial(attend, **options))

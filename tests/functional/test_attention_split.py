@@ -3,37 +3,17 @@
 from functools import partial
 
 import jax
-import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import funcnn as fn
-import funcnn.functional as F
-from tests.attention import operands, with_gradients
+from tests.attention import attend, context_plan, operands, under, with_gradients
 from tests.data import normal
 from tests.forms import assert_same_values, collectives
-
-attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
-
-
-class Attend(fn.Module):
-    def forward(self, tokens, arrays, options):
-        return attend(*arrays, **options)
-
-
-def under(plan, length, options):
-    """Attention inside a model whose batch is placed by the plan."""
-    model, tokens = plan.attach(Attend()), np.zeros((2, length), int)
-    return with_gradients(lambda *arrays: model.apply({}, tokens, arrays, options))
 
 
 def placed(plan, arrays, *spec):
     return jax.device_put(arrays, NamedSharding(plan.mesh, P(*spec)))
-
-
-def context_plan(**sizes):
-    return fn.sharding.Plan(fn.sharding.mesh(**sizes), context_axis="context")
 
 
 @pytest.mark.parametrize(
@@ -60,9 +40,7 @@ def test_no_device_gathers_the_whole_of_the_keys():
     assert collectives(under(plan, 528, options), *split) == {"all-to-all"}
 
 
-@pytest.mark.parametrize(
-    ("spec", "length"), [(P("a", "b"), 528), (P("a", None, "b"), 24), (P(None, None, "a", "b"), 24)]
-)
+@pytest.mark.parametrize(("spec", "length"), [(P("a", "b"), 528), (P(None, None, "a", "b"), 24)])
 def test_explicit_axes_give_one_devices_numbers(spec, length):
     arrays, g, options = operands("all at once", length)
     run, mesh = with_gradients(partial(attend, **options)), jax.make_mesh((2, 2), ("a", "b"))

@@ -14,12 +14,16 @@ from funcnn.ops.attention import attention
 
 
 @contextmanager
-def pretended_cudnn():
+def pretended_cudnn(capability="8.0"):
     """Lets JAX trace cuDNN's attention on a machine without it, which is enough to lower it."""
     module = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
     with (
         mock.patch.object(module, "check_cudnn_version", lambda: 91000),
+        mock.patch.object(
+            module, "check_compute_capability", lambda least: float(capability) >= float(least)
+        ),
         mock.patch.object(cudnn, "available", lambda: True),
+        mock.patch.object(cudnn, "_cards", lambda: [mock.Mock(compute_capability=capability)]),
     ):
         yield module
 

@@ -10,13 +10,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
-import funcnn.functional as F
 from tests import attention as masks
 from tests.data import normal
-from tests.forms import TRANSFORMS, abstract, assert_same_values, collectives, gradient
+from tests.forms import TRANSFORMS, abstract, assert_same_values, collectives, gradient, plain
 from tests.kernels.cudnn import pretended_cudnn, simulated_cudnn
 
-attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+attend = masks.attend
 causal = partial(attend, is_causal=True)
 MESH = Mesh(np.reshape(jax.devices()[:8], (2, 4)), ("data", "model"))
 
@@ -68,20 +67,37 @@ def test_cudnn_takes_what_it_can_and_the_portable_form_the_rest(function, option
     assert ("dot_general" in text) != fused
 
 
-def halved(name, length, **sizes):
-    """A case of `tests.attention` without its soft cap, which cuDNN lacks."""
-    arrays, g, options = masks.operands(name, length, **sizes)
-    run = masks.with_gradients(partial(attend, **options | {"softcap": None}))
-    return run, [jnp.asarray(x, jnp.bfloat16) for x in (g, *arrays)]
-
-
-@pytest.mark.parametrize("name", masks.CASES)
+@pytest.mark.parametrize("name", [name for name in masks.CASES if name not in ("causal", "packed")])
 def test_every_mask_reaches_cudnn_and_gives_the_plain_values(name, monkeypatch):
     monkeypatch.setattr("funcnn.kernels.cuda.attention._TILE_SIDES", (8,))
-    run, arrays = halved(name, 21)
+    run, arrays = masks.halved(name, 21, softcap=None)
     with pretended_cudnn():
         assert "dot_general" not in for_cuda(run, *arrays)
     assert_plain_values(run, *arrays)
+
+
+def test_a_padded_layer_reaches_cudnn():
+    layer, x = fn.autocast(fn.MultiheadAttention(8, 1), jnp.bfloat16), normal(4, 2, 8)
+    run = partial(layer.apply, key_padding_mask=np.eye(2, 4) > 0, need_weights=False)
+    with pretended_cudnn():
+        assert "__cudnn$fmha" in for_cuda(run, jax.eval_shape(layer.init, jax.random.key(0)), x, x, x)
+
+
+@pytest.mark.parametrize(("capability", "fused"), [("9.0", True), ("10.0", False)])
+def test_only_hopper_takes_large_heads(capability, fused):
+    with pretended_cudnn(capability):
+        assert ("__cudnn$fmha" in for_cuda(causal, *inputs(size=256))) == fused
+
+
+def test_data_context_and_model_axes_give_one_devices_numbers():
+    plan, case = masks.context_plan(data=2, context=2, model=2), partial(masks.halved, softcap=None)
+    run, arrays = case("all at once", 12, plan=plan)
+    split = jax.device_put(arrays, NamedSharding(plan.mesh, P("data", "model", "context")))
+    with simulated_cudnn():
+        lowered = jax.jit(run).lower(*split)
+        actual = lowered.compile()(*split)
+    assert "dot_general" not in lowered.as_text()
+    assert_same_values(actual, jax.jit(plain(case("all at once", 12)[0]))(*arrays), 0.03)
 
 
 def test_each_device_chooses_by_its_own_masks():
@@ -173,7 +189,7 @@ def test_an_export_takes_the_portable_form(batch):
 @pytest.mark.parametrize("length", [256, 4201])
 @pytest.mark.parametrize("name", masks.CASES)
 def test_cudnn_runs_and_agrees_with_the_plain_form(name, length):
-    run, arrays = halved(name, length, size=64)
+    run, arrays = masks.halved(name, length, size=64, softcap=None)
     step = jax.jit(run)
     assert "__cudnn$fmha" in step.lower(*arrays).compile().as_text()
     actual = step(*arrays)

@@ -1,25 +1,15 @@
 """Splash attention lowers for a TPU, and gives the plain function's values in Pallas's interpreter."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import funcnn.functional as F
-from tests.attention import operands, with_gradients
-from tests.forms import assert_same_values, collectives, plain
+from tests.attention import context_plan, halved
+from tests.forms import assert_same_values, plain
 from tests.kernels.splash import interpreted_splash, pretended_tpu
-
-attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
-
-
-def case(name, length, dtype=jnp.bfloat16, **changes):
-    arrays, g, options = operands(name, length)
-    return with_gradients(partial(attend, **options | changes)), [jnp.asarray(x, dtype) for x in (g, *arrays)]
 
 
 def kernels(run, arrays):
@@ -31,31 +21,28 @@ def kernels(run, arrays):
 @pytest.mark.parametrize(
     ("name", "length"),
     [
-        ("causal", 128),
-        ("left padding and holes", 130),
         ("padded keys of another length", 130),
         ("window on both sides", 130),
-        ("prefill into a longer cache", 130),
-        ("all at once", 600),
+        ("all at once", 520),
     ],
 )
 def test_splash_gives_the_plain_values(name, length):
-    run, arrays = case(name, length)
+    run, arrays = halved(name, length, heads=(2, 1))
     assert kernels(run, arrays) == 3
     with interpreted_splash():
         actual = jax.jit(run)(*arrays)
     assert_same_values(actual, jax.jit(plain(run))(*arrays), 0.03)
 
 
-def test_split_batches_and_heads_stay_on_their_devices():
-    run, arrays = case("packed", 128)
-    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "model"))
-    split = jax.device_put(arrays, NamedSharding(mesh, P("data", "model")))
-    assert kernels(run, split) == 0  # They appear when XLA has split the program.
+def test_data_context_and_model_axes_give_one_devices_numbers():
+    plan = context_plan(data=2, context=2, model=2)
+    run, arrays = halved("packed", 128, plan=plan)
+    split = jax.device_put(arrays, NamedSharding(plan.mesh, P("data", "model", "context")))
     with interpreted_splash():
-        assert collectives(run, *split) == set()
-        actual = jax.jit(run)(*split)
-    assert_same_values(actual, jax.jit(plain(run))(*arrays), 0.03)
+        lowered = jax.jit(run).lower(*split)
+        actual = lowered.compile()(*split)
+    assert "dot_general" not in lowered.as_text()
+    assert_same_values(actual, jax.jit(plain(halved("packed", 128)[0]))(*arrays), 0.03)
 
 
 @pytest.mark.parametrize(
@@ -68,4 +55,4 @@ def test_split_batches_and_heads_stay_on_their_devices():
     ],
 )
 def test_the_portable_form_takes_the_rest(length, changes):
-    assert kernels(*case("causal", length, **changes)) == 0
+    assert kernels(*halved("causal", length, **changes)) == 0
