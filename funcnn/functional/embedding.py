@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from funcnn.core.device_order import DeviceOrder
 from funcnn.functional.ids import checked_ids
 
 
@@ -20,11 +21,19 @@ def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = Non
     if table.ndim != 2:
         raise ValueError(f"expected a weight of shape (num_embeddings, embedding_dim), got {table.shape}.")
     ids = checked_ids(input, len(table))
-    rows = table.at[ids].get(mode="fill", wrap_negative_indices=False)
+    rows = _looked_up(table, ids)
     if padding_idx is None:
         return rows
     is_padding = ids == padding_row(padding_idx, len(table))
     return jnp.where(is_padding[..., None], lax.stop_gradient(rows), rows)
+
+
+def _looked_up(table: Array, ids: Array) -> Array:
+    if ids.ndim == 2 and (order := DeviceOrder.of(*ids.shape)).split:
+        # FSDP splits a table's features. XLA can trade that for a split of one other dimension, but to split two it
+        # would give every device every token.
+        return order.parted(_looked_up(table, order.joined(ids)))
+    return table.at[ids].get(mode="fill", wrap_negative_indices=False)
 
 
 def padding_row(padding_idx: int, num_embeddings: int) -> int:

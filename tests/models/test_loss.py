@@ -99,7 +99,9 @@ def test_a_long_packed_loss_holds_no_square_mask_and_moves_its_head_once():
     compiled = jax.jit(jax.grad(loss)).lower(params["lm_head"], params, *[tokens] * 3).compile()
     # A device has 2 x 8192 tokens. A byte for each of their keys, or of their logits, would be 256 MiB.
     assert compiled.memory_analysis().temp_size_in_bytes < 2**27
-    assert sum(kind.bytes for kind in fn.sharding.collectives(compiled).values()) < 2**24
+    # Its half of the head is 2 MiB, and its rows' keys and values 4. All rows' embeddings would be 8 more.
+    moved = fn.sharding.collectives(compiled)
+    assert moved["all-gather"].bytes < 8 * 2**20 and moved["all-reduce"].bytes < 4 * 2**20
 
 
 def test_labels_and_padding(tmp_path):
