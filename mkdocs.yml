@@ -12,6 +12,7 @@ nav:
   - checkpoints.md
   - fp8.md
   - pretrained.md
+  - decoders.md
   - hub.md
   - performance.md
   - architecture.md

@@ -26,7 +26,7 @@ from tokenizers import Tokenizer
 import funcnn as fn
 
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 16
-# A run can be resumed with more steps or on another mesh, but not with any of these changed.
+# A run can be resumed with more steps, on another mesh or with --remat, but not with any of these changed.
 FIXED = ("model", "batch", "length", "lr", "lora", "fp8", "bfloat16", "no_dropout", "seed")
 FIXED += ("scan", "separator")
 
