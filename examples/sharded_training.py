@@ -109,7 +109,7 @@ def main():
     rows = plan.local_rows(args.batch)
     say(f"mesh {dict(mesh.shape)} over {jax.process_count()} process(es)")
 
-    with fn.checkpoint.Manager(args.out / "steps", keep=2) as manager:
+    with fn.checkpoint.Manager(args.out / "steps", keep=2, model=model) as manager:
         if manager.latest_step() is not None:
             run = manager.restore(like=run)
             say(f"resuming after step {int(run.step)}")

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from funcnn.core.placement import is_staging, mesh_of
@@ -43,10 +44,12 @@ def in_context(sharding: NamedSharding) -> NamedSharding:
     return sharding.update(mesh=sharding.mesh.update(axis_types=mesh.axis_types))
 
 
-def auto_context() -> AbstractContextManager[Any]:
-    """The context's mesh, with Auto axes."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return jax.sharding.use_abstract_mesh(auto(mesh)) if mesh.explicit_axes else nullcontext()
+def auto_context(mesh: Any) -> AbstractContextManager[Any]:
+    """The context in which to compute with Auto axes, given what `explicit_mesh` found."""
+    # `vmap` learns only from the context that its axis is now Auto. Outside `jit`, a context needs devices too.
+    if mesh is None or (jax.sharding.get_abstract_mesh().empty and not is_staging()):
+        return nullcontext()
+    return jax.sharding.use_abstract_mesh(auto(mesh))
 
 
 def retyped(array: Any, mesh: Any, spec: PartitionSpec | None = None) -> Any:
@@ -71,9 +74,17 @@ def _resharded(array: Any, mesh: Any, spec: PartitionSpec | None) -> Any:
         return jax.sharding.reshard(array, PartitionSpec(*entries))
 
 
-def to_auto(tree: T) -> T:
-    """`tree`, with Auto axes for each array that has Explicit ones."""
-    return jax.tree.map(lambda x: retyped(x, auto(mesh_of(x))) if isinstance(x, jax.Array) else x, tree)
+def to_auto(tree: T, mesh: Any) -> T:
+    """`tree`, with Auto axes for each array that has Explicit ones. `mesh` is what `explicit_mesh` found."""
+
+    def one(x: Any) -> Any:
+        is_unplaced = mesh is not None and isinstance(x, jax.core.Tracer) and mesh_of(x).empty
+        if is_unplaced and jnp.issubdtype(x.dtype, jnp.inexact):
+            # It joins the mesh as it would in any of JAX's operations, so that its gradient has Explicit axes.
+            x = x * retyped(jnp.ones_like(x, shape=()), mesh)
+        return retyped(x, auto(mesh_of(x))) if isinstance(x, jax.Array) else x
+
+    return jax.tree.map(one, tree)
 
 
 def typed_like(tree: T, like: Any) -> T:
@@ -93,16 +104,28 @@ def typed_as(tree: T, places: Any) -> T:
     return jax.tree.map(one, tree, places)
 
 
-def on_auto_axes(function: Callable[P, T]) -> Callable[P, T]:
-    """Lets `function` take Explicit axes, and gives its results the same. Traced results are replicated."""
+def on_auto_axes(function: Callable[P, T], *, like_input: bool = False) -> Callable[P, T]:
+    """Lets `function` take Explicit axes, and gives its results the same.
+
+    Real results stay put and traced ones are replicated. With `like_input`, each is split as the first array
+    among the arguments is, in the dimensions that have kept their size.
+    """
 
     @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if (mesh := explicit_mesh((args, kwargs))) is None:
+        given = (args, list(kwargs.values()))
+        if (mesh := explicit_mesh(given)) is None:
             return function(*args, **kwargs)
-        args, kwargs = to_auto((args, kwargs))
-        with auto_context():
+        first = next((x for x in jax.tree.leaves(given) if isinstance(x, jax.Array)), 0.0)
+        args, kwargs = to_auto((args, kwargs), mesh)
+        with auto_context(mesh):
             result = function(*args, **kwargs)
-        return jax.tree.map(lambda leaf: retyped(leaf, mesh), result)
+        return jax.tree.map(lambda y: retyped(y, mesh, _spec_like(y, first) if like_input else None), result)
 
     return wrapped
+
+
+def _spec_like(result: Any, like: Any) -> PartitionSpec:
+    given = jax.typeof(like)
+    dims = zip(getattr(result, "shape", ()), given.shape, given.sharding.spec, strict=False)
+    return PartitionSpec(*(entry if new == old else None for new, old, entry in dims))

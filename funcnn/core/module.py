@@ -267,8 +267,8 @@ def run(
     given = (weights, buffers, rng, inputs)
     if (mesh := explicit_mesh(given)) is None:
         return call(*given)
-    given = to_auto(given)
-    with auto_context():
+    given = to_auto(given, mesh)
+    with auto_context(mesh):
         output, written = call(*given)
     output = jax.tree.map(
         lambda x: retyped(x, mesh, split and split.even_spec(getattr(x, "shape", ()))), output

@@ -1,5 +1,6 @@
 """The maths, as pure functions of arrays under `torch.nn.functional`'s names."""
 
+from funcnn.core import explicit as _explicit
 from funcnn.functional.activation import (
     celu,
     elu,
@@ -180,3 +181,8 @@ __all__ = [
     "threshold",
     "unflatten",
 ]
+
+# Any of these may be called outside a model, on Explicit mesh axes. Attention reads its split from them itself.
+for _name in set(__all__) - {"scaled_dot_product_attention"}:
+    globals()[_name] = _explicit.on_auto_axes(globals()[_name], like_input=True)
+    globals()[_name].__module__ = __name__  # where pickle looks for it

@@ -234,7 +234,7 @@ def _logits(x: ArrayLike, dim: int | None, dtype: DTypeLike | None) -> tuple[Arr
     wide, result = widened(x if dtype is None else jnp.asarray(x, dtype))
     if dim is None:
         dim = 0 if wide.ndim in (0, 1, 3) else 1
-        warnings.warn(f"no dim was given, so dim={dim} is used, as in PyTorch. Pass dim.", stacklevel=3)
+        warnings.warn(f"no dim was given, so dim={dim} is used, as in PyTorch. Pass dim.", stacklevel=4)
     axis = dimension(dim, wide.ndim)
     return wide, axis if wide.ndim else None, result
 

@@ -63,7 +63,7 @@ def dropout2d(input: ArrayLike, p: float = 0.5, training: bool = True, *, rng: A
         warnings.warn(
             f"dropout2d expected shape (N, C, H, W), got {jnp.shape(input)}, and reads it as (N, C, ...). "
             "Add the batch dimension, or use dropout or dropout1d.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return _drop(input, p, training, rng, 2)
 
@@ -77,7 +77,7 @@ def dropout3d(input: ArrayLike, p: float = 0.5, training: bool = True, *, rng: A
         warnings.warn(
             f"dropout3d expected shape (N, C, D, H, W) or (C, D, H, W), got {jnp.shape(input)}, and reads it "
             "as (C, ...). Use dropout, dropout1d or dropout2d.",
-            stacklevel=2,
+            stacklevel=3,
         )
     return _drop(input, p, training, rng, 2 if jnp.ndim(input) == 5 else 1)
 

@@ -5,13 +5,13 @@ from jax.typing import ArrayLike
 
 from funcnn.core.precision import floating, product_operands
 from funcnn.ops import linear as ops
-from funcnn.ops.wide import narrows_on_mesh, wide_linear
+from funcnn.ops.wide import is_half_on_mesh, wide_linear
 
 
 def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
     """`input @ weight.T + bias`, from `(..., in)` to `(..., out)`, with `weight` of shape `(out, in)`."""
     x, narrow = product_operands(input=input, weight=weight)
-    is_wide = narrows_on_mesh(x, weight := floating(weight))
+    is_wide = is_half_on_mesh(x, weight := floating(weight))
     if weight.ndim not in (1, 2):
         raise ValueError(f"expected a weight of shape (out, in), got {weight.shape}.")
     check_features(x, weight.shape[-1])

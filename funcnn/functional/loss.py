@@ -197,7 +197,7 @@ def _broadcast_pair(input: ArrayLike, target: ArrayLike) -> tuple[Array, Array]:
         warnings.warn(
             f"the input {x.shape} and the target {y.shape} are broadcast to {shape}, which is rarely meant. "
             "Give them the same shape.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return x, y.astype(x.dtype)
 

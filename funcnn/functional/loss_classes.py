@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from funcnn.core.explicit import on_auto_axes
 from funcnn.core.precision import accumulator, product_operands
 from funcnn.core.split import Roles, current_split, inferred
 from funcnn.functional._arguments import widened
@@ -76,7 +75,6 @@ def cross_entropy(
     return reduce_losses(losses, reduction, _divisor(x.shape, labels, weights, ignore_index, x.dtype))
 
 
-@on_auto_axes
 def linear_cross_entropy(
     input: ArrayLike,
     linear_weight: ArrayLike,

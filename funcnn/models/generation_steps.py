@@ -39,9 +39,8 @@ def _compiled(model: Module, split: Split | None) -> Steps:
             arrays = jax.tree.map(keep_batch_split, arrays)
             logits, cache = model.apply(params, *arguments(*arrays), state=state, method=method)
         # Every process reads every row's token.
-        return jax.lax.with_sharding_constraint(logits, NamedSharding(split.mesh, PartitionSpec()))[
-            :rows
-        ], cache
+        logits = jax.lax.with_sharding_constraint(logits, NamedSharding(split.mesh, PartitionSpec()))
+        return logits[:rows], cache
 
     def prefill(params: Any, state: Any, ids: Array, mask: Array, length: int, opening: Array | None) -> Any:
         arrays = [ids, mask] if opening is None else [ids, mask, opening]

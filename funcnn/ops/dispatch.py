@@ -85,12 +85,6 @@ class Kernel:
         forms = self.chosen(*arrays, **settings)
         # Only JAX's own operations have rules for shardings that are part of a type.
         explicit = any(jax.typeof(x).sharding.mesh.explicit_axes for x in operands)
-        if explicit and any(form.essential and form.takes(arrays, settings) for form in self.forms):
-            types = jax.eval_shape(functools.partial(self.reference, **settings), *arrays)
-            placement = jax.tree.map(lambda result: result.sharding, types)
-            return jax.sharding.auto_axes(functools.partial(self, **settings), out_sharding=placement)(
-                *arrays
-            )
         if explicit or not forms:
             return self.reference(*arrays, **settings)
         context = jax.default_matmul_precision.value, jax.enable_x64.value

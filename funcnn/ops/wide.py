@@ -19,10 +19,10 @@ from funcnn.core.split import current_split
 from funcnn.ops.linear import linear
 
 
-def narrows_on_mesh(x: Array, weight: Array) -> bool:
-    """Whether `weight` may be differentiated, and is wider than an `x` that is on several devices."""
-    narrows = isinstance(weight, jax.core.Tracer) and x.dtype.itemsize == 2 and weight.dtype == jnp.float32
-    return narrows and max(mesh_of(x).size, mesh_of(weight).size) > 1
+def is_half_on_mesh(x: Array, weight: Array) -> bool:
+    """Whether `weight` may be differentiated, in a half-precision product with `x` on several devices."""
+    is_half = isinstance(weight, jax.core.Tracer) and x.dtype.itemsize == 2 and weight.dtype.itemsize <= 4
+    return is_half and max(mesh_of(x).size, mesh_of(weight).size) > 1
 
 
 @jax.custom_jvp
@@ -48,9 +48,10 @@ def _wide_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def _widened_product(x: Array, change: Any) -> Array:
     """`x @ change.T`. Its transpose multiplies in half precision too, and leaves the result wide."""
+    change = change.astype(jnp.float32)
 
     def product(precision: Any) -> Array:
-        y = jnp.tensordot(x, change, (-1, -1), precision=precision, preferred_element_type=change.dtype)
+        y = jnp.tensordot(x, change, (-1, -1), precision=precision, preferred_element_type=jnp.float32)
         return y.astype(x.dtype)
 
     # Left alone, a GPU would widen the operands, and a CPU has no such algorithm.
@@ -63,7 +64,7 @@ def on_own_rows(product: Callable[[Array, Array], Array], x: Array, weight: Arra
 
     Each device narrows the weight for its own rows, so it widens its part of the gradient before the sum.
     """
-    split = current_split() if narrows_on_mesh(x, weight) and is_staging() else None
+    split = current_split() if is_half_on_mesh(x, weight) and is_staging() else None
     if split is None or not split.batch or not isinstance(x.shape[0], int) or x.shape[0] % split.ways:
         return product(x, weight.astype(x.dtype))
     rows = split.rows.spec
@@ -72,6 +73,6 @@ def on_own_rows(product: Callable[[Array, Array], Array], x: Array, weight: Arra
         mesh=split.mesh, in_specs=(rows, PartitionSpec()), out_specs=rows, axis_names={*split.batch}
     )
     def each(x: Array, weight: Array) -> Array:
-        return product(x, lax.pcast(weight, split.batch, to="varying").astype(x.dtype))
+        return product(x, lax.pcast(weight.astype(jnp.float32), split.batch, to="varying").astype(x.dtype))
 
     return each(x, weight)

@@ -1,5 +1,7 @@
 """The cross entropy of logits that are split by vocabulary."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from funcnn.core.explicit import on_auto_axes
 from funcnn.sharding.meshes import auto_twin, axis_size
 
 
-@on_auto_axes
+@partial(on_auto_axes, like_input=True)
 def vocab_parallel_cross_entropy(
     logits: ArrayLike,
     target: ArrayLike,

@@ -70,8 +70,8 @@ class Step:
     ) -> tuple[TrainState, Metrics]:
         if (mesh := explicit_mesh((run, batch))) is None:
             return self._step(places, split, run, batch)
-        inputs = to_auto((run, batch))
-        with auto_context():
+        inputs = to_auto((run, batch), mesh)
+        with auto_context(mesh):
             after, metrics = self._step(
                 jax.tree.map(lambda at: at.update(mesh=auto(at.mesh)), places), split, *inputs
             )

@@ -12,7 +12,7 @@ from jax import Array
 
 from funcnn import fp8
 from funcnn.core import Module
-from funcnn.core.explicit import auto_context, to_auto
+from funcnn.core.explicit import auto_context, explicit_mesh, to_auto
 from funcnn.core.initialize import check_key
 from funcnn.core.paths import Tree, nest
 from funcnn.core.placement import snapshot
@@ -84,8 +84,8 @@ class TrainState:
         view = View() if model is None else View.of(model, opt, jax.eval_shape(learned, run.params))
 
         def start(run: TrainState) -> TrainState:
-            params = to_auto(run.params)
-            with auto_context():
+            params = to_auto(run.params, mesh := explicit_mesh(run.params))
+            with auto_context(mesh):
                 opt_state = opt.init(view.seen(learned(params)))
             # `jnp.array` copies. It also fixes a weak type, which would change in the first step.
             return jax.tree.map(

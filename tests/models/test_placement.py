@@ -58,20 +58,20 @@ def test_logits_and_tokens_equal_one_devices(architecture, kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "sizes", "rows", "share"),
+    ("architecture", "sizes", "rows", "share", "scan"),
     [
-        ("LlamaForCausalLM", {"data": 4, "model": 2}, 3, 8),
-        ("LlamaForCausalLM", {"context": 4, "model": 2}, 1, 8),
-        ("GemmaForCausalLM", {"data": 4}, 4, 4),
+        ("LlamaForCausalLM", {"data": 4, "model": 2}, 3, 8, True),
+        ("LlamaForCausalLM", {"context": 4, "model": 2}, 1, 8, False),
+        ("GemmaForCausalLM", {"data": 4}, 4, 4, False),
     ],
 )
 def test_each_device_holds_its_share_of_the_cache_and_none_of_it_moves(
-    architecture, sizes, rows, share, tmp_path
+    architecture, sizes, rows, share, scan, tmp_path
 ):
     saved(architecture, tmp_path)
     axis = next(iter(sizes))
     plan = Plan(mesh(**sizes), fsdp=axis, context_axis=axis if axis == "context" else None)
-    model, params, state = fn.models.from_pretrained(tmp_path, sharding=plan)
+    model, params, state = fn.models.from_pretrained(tmp_path, sharding=plan, scan=scan)
     prefill, decode = compiled_steps(model, params, rows)
     ids = np.ones((rows, 8), np.int32)
     _, cache = prefill(params, state, ids, ids > 0, 2**14, None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -11,8 +12,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
+import funcnn.functional as F
 from funcnn.sharding import Plan, parallelize, vocab_parallel_cross_entropy
 from tests.catalogue.test_catalogue import ROWS, Call
+from tests.data import normal
 from tests.sharding.nets import KEY, LanguageModel, assert_trees_close, drawn
 
 IDS = np.random.default_rng(0).integers(10, size=(4, 6), dtype=np.int32)
@@ -130,3 +133,35 @@ def test_every_layer_has_a_gradient_of_its_arguments_types():
         with jax.set_mesh(grid()):
             grads = jax.eval_shape(functools.partial(gradient, call), (params, floats), others)
         assert types(grads) == types((params, floats)), row.name
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_functions_outside_a_model_keep_their_inputs_split(way):
+    def results(table, ids):
+        def objective(table):
+            rows = F.linear(F.embedding(ids, table), table[:, ::-1])
+            pooled = F.adaptive_avg_pool1d(F.group_norm(input=rows, num_groups=3), 4)
+            return F.cross_entropy(pooled, ids[:, :4] % 6), pooled
+
+        return jax.grad(objective, has_aux=True)(table)
+
+    table = normal(10, 8)
+    expected = jax.jit(results)(table, IDS)
+    with explicit(way):
+        table, ids = jax.device_put((table, IDS), NamedSharding(grid(), P("data")))
+        grad, pooled = jax.jit(results)(table, ids)
+        assert types((grad, F.embedding(ids, table))) == types((table, pooled))
+        assert jax.typeof(pooled).sharding.spec == P("data", None, None)
+    assert_trees_close((grad, pooled), expected)
+    assert pickle.loads(pickle.dumps(F.embedding)) is F.embedding
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_vmap_gives_each_of_the_split_rows_its_gradient(way):
+    model = fn.Linear(8, 10)
+    each = jax.vmap(jax.grad(lambda params, x, y: F.cross_entropy(model.apply(params, x), y)), (None, 0, 0))
+    params, batch = jax.device_get(drawn(model)[0]), (normal(4, 8), IDS[:, 0])
+    with explicit(way):
+        grads = jax.jit(each)(params, *jax.device_put(batch, NamedSharding(grid(), P("data"))))
+    assert jax.typeof(grads["weight"]).sharding.spec == P("data", None, None)
+    assert_trees_close(grads, jax.jit(each)(params, *batch))

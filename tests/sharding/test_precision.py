@@ -1,4 +1,4 @@
-"""Under autocast, the devices' gradients are summed in float32."""
+"""In half precision, the devices' gradients are summed in float32."""
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,16 @@ def test_a_sum_over_devices_keeps_bits_that_half_precision_lacks(name, dtype):
     gradient = jax.grad(lambda params, x: model.apply(params, x).astype(jnp.float32).sum())
     grads = jax.jit(gradient)(drawn(model, plan)[0], plan.shard_batch(rows_that_need_float32(shape)))
     np.testing.assert_array_equal(grads["weight"], 4099)
+
+
+def test_a_half_precision_weights_gradient_is_rounded_only_after_the_sum():
+    model, plan = LAYERS["linear"][0], Plan(mesh(data=2))
+    params = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), drawn(model, plan)[0])
+    # The first device's part, 257, is not a bfloat16.
+    x = np.outer([256, 1, -256, 0], np.ones(4))
+    gradient = jax.grad(lambda params, x: model.apply(params, x).sum())
+    grads = jax.jit(gradient)(params, plan.shard_batch(x.astype(jnp.bfloat16)))
+    np.testing.assert_array_equal(grads["weight"].astype(np.float32), 1)
 
 
 def test_a_sum_inside_shard_map_does_too():
