@@ -51,7 +51,9 @@ def pick(x: Array, ids: Array, axis: int) -> Array:
 def _pick_jvp(axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # A gather's own gradient is a scatter into zeros, which is one more array of the logits' size.
     x, ids = primals
-    chosen = lax.broadcasted_iota(ids.dtype, x.shape, axis) == jnp.expand_dims(ids, axis)
+    # JAX moves what no chunk changes out of a loop, and would keep positions of the logits' whole shape.
+    row = [size if dim == axis else 1 for dim, size in enumerate(x.shape)]
+    chosen = lax.broadcasted_iota(ids.dtype, row, axis) == jnp.expand_dims(ids, axis)
     return pick(x, ids, axis), lax.select(chosen, tangents[0], jnp.zeros_like(x)).sum(axis, keepdims=True)
 
 

@@ -34,7 +34,7 @@ class Plan:
 
     A leaf is placed by its first matching rule, else as its `Param` asks (see `parallelize`), else it is
     replicated. `fsdp` then splits a free dimension of each parameter: the second (a `Linear`'s input
-    features) if it divides, else the largest that does.
+    features) if it divides, else the largest that does. A matrix in a `Scan` prefers its first.
 
     Args:
         mesh: The devices. Arrays get Auto axes, those of `plan.mesh`, or under `jax.set_mesh` the context's.
@@ -116,7 +116,9 @@ class Plan:
                 leaf.layout.stored_spec(tuple(rule)) if isinstance(leaf.layout, AxisLayout) else tuple(rule)
             )
         shape = slot.shape[len(slot.stack) :]
-        spec = self._complete(slot.name, shape, spec, slot.is_param, inputs=1 + len(shape) - len(leaf.shape))
+        # XLA gathers along an array's major dimension. For any other it keeps a transposed copy of a whole stack.
+        preferred = 0 if slot.stack and len(shape) == 2 else 1 + len(shape) - len(leaf.shape)
+        spec = self._complete(slot.name, shape, spec, slot.is_param, preferred)
         if isinstance(leaf.layout, Fused):
             ways = axis_size(self.mesh, spec[leaf.layout.axis + 1], slot.name)
             if leaf.layout.shards % ways:
@@ -128,9 +130,9 @@ class Plan:
         return named(self.mesh, (None,) * len(slot.stack) + spec)
 
     def _complete(
-        self, name: str, shape: Shape, asked: Sequence[Axes], is_param: bool, inputs: int = 1
+        self, name: str, shape: Shape, asked: Sequence[Axes], is_param: bool, preferred: int = 1
     ) -> tuple[Axes, ...]:
-        """Checks what a leaf asks for, and adds FSDP's split, on the dimension `inputs` if it can."""
+        """Checks what a leaf asks for, and adds FSDP's split, on the dimension `preferred` if it can."""
         spec = list(checked_spec(self.mesh, asked, shape, name))
         used = {axis for entry in spec for axis in axis_names(entry)}
         axes = tuple(axis for axis in axis_names(self.fsdp) if axis not in used)
@@ -141,7 +143,7 @@ class Plan:
         if free:
             # Split by its outputs, a large weight would pass that split on to the activations, in place of
             # the batch's, and XLA would move those instead of gathering the weight.
-            spec[inputs if inputs in free else max(free, key=shape.__getitem__)] = axes
+            spec[preferred if preferred in free else max(free, key=shape.__getitem__)] = axes
         elif math.prod(shape) >= _LARGE:
             warnings.warn(
                 f"{name}: FSDP cannot split shape {shape}, because no free dimension divides by {ways}. "

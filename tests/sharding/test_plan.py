@@ -73,7 +73,7 @@ def test_a_rule_describes_one_layer_in_pytorchs_layout():
 
 def test_fsdp_never_splits_the_layers_of_a_scan():
     params = drawn(fn.Scan(fn.Linear(4, 2), 8), Plan(grid(), fsdp="data"))[0]
-    assert specs(params) == {"weight": P(None, None, "data"), "bias": P(None, "data")}
+    assert specs(params) == {"weight": P(None, "data"), "bias": P(None, "data")}
 
 
 def test_fsdp_warns_when_a_large_leaf_stays_whole():
