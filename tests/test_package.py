@@ -15,6 +15,7 @@ import funcnn
 assert {name: jax.config.values[name] for name in before} == before
 extras = {"torch", "flax", "huggingface_hub", "transformers", "sklearn", "matplotlib", "tokenizers"}
 assert not extras & sys.modules.keys(), extras & sys.modules.keys()
+assert "safetensors" not in sys.modules  # benchmarks.card runs beside only jax, torch and flax
 jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
 assert jax.device_count("cpu") == 3
 """

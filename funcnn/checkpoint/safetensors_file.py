@@ -8,12 +8,12 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
-from safetensors import TensorSpec
 
 from funcnn.checkpoint.checksums import Checksums, block_count, block_sums, read_sums, sealed_header
 from funcnn.checkpoint.files import (
@@ -33,10 +33,23 @@ _NAMES = (
     *("float16", "bfloat16", "float32", "float64", "complex64"),
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
 )
-CODES = {jnp.dtype(name): TensorSpec(dtype=name, shape=(), data_ptr=0, data_len=0).dtype for name in _NAMES}
-_DTYPES = {code: dtype for dtype, code in CODES.items()}
 _MAX_RANK = 32
 _WRITE_BYTES = 16 << 20
+
+
+@cache
+def codes() -> dict[np.dtype, str]:
+    """The format's name for each dtype that it has."""
+    from safetensors import TensorSpec  # A program that touches no file runs without the package.
+
+    return {
+        jnp.dtype(name): TensorSpec(dtype=name, shape=(), data_ptr=0, data_len=0).dtype for name in _NAMES
+    }
+
+
+@cache
+def _dtypes() -> dict[str, np.dtype]:
+    return {code: dtype for dtype, code in codes().items()}
 
 
 def is_shape(value: Any) -> bool:
@@ -86,13 +99,13 @@ def _parse_entry(path: Path, name: str, entry: Any) -> tuple[np.dtype, tuple[int
     if not isinstance(entry, dict):
         raise refuse("is not an object")
     code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets", ())
-    if not isinstance(code, str) or code not in _DTYPES:
+    if not isinstance(code, str) or code not in _dtypes():
         raise refuse(f"has the unsupported dtype {code!r:.40}")
     if not is_shape(shape):
         raise refuse(f"has the invalid shape {shape!r:.100}")
     if not is_sizes(offsets) or len(offsets) != 2:
         raise refuse(f"has the invalid offsets {offsets!r:.100}")
-    dtype, sizes = _DTYPES[code], tuple(entry["shape"])
+    dtype, sizes = _dtypes()[code], tuple(entry["shape"])
     if offsets[1] - offsets[0] != math.prod(sizes) * dtype.itemsize:
         raise refuse(f"has the offsets {offsets!r:.100}, which do not fit {dtype.name}{shape}")
     return dtype, sizes, offsets[0], offsets[1]
@@ -143,10 +156,10 @@ def _entries(specs: Mapping[str, Any]) -> dict[str, Any]:
     header = {}
     position = 0
     for name, spec in specs.items():
-        if spec.dtype not in CODES:
+        if spec.dtype not in codes():
             raise TypeError(f"safetensors cannot store {name!r}, which is {spec.dtype}. Cast it first.")
         end = position + math.prod(spec.shape) * spec.dtype.itemsize
-        header[name] = {"dtype": CODES[spec.dtype], "shape": spec.shape, "data_offsets": (position, end)}
+        header[name] = {"dtype": codes()[spec.dtype], "shape": spec.shape, "data_offsets": (position, end)}
         position = end
     return header
 

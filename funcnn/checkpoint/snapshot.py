@@ -13,7 +13,7 @@ import numpy as np
 
 from funcnn.checkpoint.boxes import block_shape, blocks, box_of, box_shape, whole
 from funcnn.checkpoint.manifest import PYTHON_KINDS, dtype_name, parse_dtype
-from funcnn.checkpoint.safetensors_file import CODES, make_header, widest_first, write_safetensors
+from funcnn.checkpoint.safetensors_file import codes, make_header, widest_first, write_safetensors
 from funcnn.checkpoint.tensor import as_bytes
 
 # A block is read, checked and copied to its shards while it is still in the processor's cache.
@@ -75,7 +75,7 @@ def _describe(path: LeafPath, leaf: Any) -> tuple[dict[str, Any], Any]:
         raise TypeError(
             f"cannot save {show(path)}, a {kind}: a leaf must be an array, a number, a string, bytes or None."
         )
-    if leaf.dtype not in CODES and parse_dtype(dtype_name(leaf.dtype)) is None:
+    if leaf.dtype not in codes() and parse_dtype(dtype_name(leaf.dtype)) is None:
         raise TypeError(f"cannot save {show(path)}: its dtype is {leaf.dtype}. Use a numeric dtype.")
     return {**record, "dtype": dtype_name(leaf.dtype), "shape": list(leaf.shape)}, leaf
 
@@ -147,7 +147,10 @@ class Snapshot:
     def write(self, path: Path) -> dict[str, int]:
         """Writes the pieces as one safetensors file, and returns the manifest's entry for it."""
         arrays = widest_first(
-            {name: array if array.dtype in CODES else as_bytes(array) for name, array in self.arrays.items()}
+            {
+                name: array if array.dtype in codes() else as_bytes(array)
+                for name, array in self.arrays.items()
+            }
         )
         header = make_header(arrays, {"format": "funcnn"})
         write_safetensors(path, header, arrays.values())
