@@ -116,8 +116,6 @@ def projected_cross_entropies(
         spec = PartitionSpec(split.spec[0], *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
         return lax.with_sharding_constraint(x, split.update(spec=spec))
 
-    # Otherwise a GPU holds the matrix's whole gradient, not yet summed, through the layers' backward pass.
-    shared, rows = lax.optimization_barrier((shared, rows))
     # With a copy of the matrix for each device's rows, it is gathered before the loop and its gradient is summed
     # after it. The other dimensions are left to XLA, so a vocabulary that another axis splits stays split.
     even = len(x) - len(x) % ways
