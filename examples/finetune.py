@@ -347,11 +347,10 @@ def finetune(args):
         return evaluator(model, split(whole)[1], plan, args.batch)(run.params)
 
     with manager:
-        if not resuming:
-            extra = {"settings": settings, "before": evaluate(run.params)}
-        else:
+        if resuming:
             check_same_run(out, manager.extra(), settings, unpacked_loss)
-            extra = manager.extra() | {"settings": settings}
+        extra = {"settings": settings, "before": evaluate(run.params)}
+        if resuming:
             run = manager.restore(like=run)
             if int(run.step) > args.steps:
                 sys.exit(f"{out} holds a run that is past step {args.steps}. Raise --steps, or change --out.")

@@ -114,7 +114,8 @@ class FP8Linear(Linear):
         return rounded.astype(weight.dtype) + (weight - fixed)
 
     def _affine(self, x: Array, weight: Array, bias: Array | None) -> Array:
-        return operator.call(*self._deferred(x, weight, bias))
+        project, rows = self._deferred(x, weight, bias)
+        return project(rows)
 
     def _deferred(self, x: Array, weight: Array, bias: Array | None) -> tuple[Any, Array]:
         # A low-memory weight is decoded to float32 in any model, so its bias says how wide the model is.

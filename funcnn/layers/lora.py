@@ -99,7 +99,8 @@ class LoRA(Wrapper):
         """As `Linear._projection`."""
         if (base := self.module._projection(x)) is None:
             return None
-        low, b = self.lora_A(self.lora_dropout(x)) * (self.alpha / self.rank), self.lora_B.weight
+        low = self.lora_A(self.lora_dropout(x)) * (self.alpha / self.rank)
+        b = jnp.asarray(self.lora_B.weight)
         low, _ = product_operands(input=low, weight=b)
         b = jnp.pad(b, ((0, jax.eval_shape(operator.call, *base).shape[-1] - len(b)), (0, 0)))
         return _Adapted(base[0], Projection.of(b, None, low.dtype)), (base[1], low)

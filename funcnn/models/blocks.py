@@ -1,7 +1,7 @@
 """A decoder's causal attention, and the way through its blocks with their caches: in a list, or under a `Scan`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -41,6 +41,7 @@ class CausalAttend(Module):
         grown: Any = cache and cache.append(k, v, tokens.mask)
         if self.divisor != 1:
             q = q / self._of_layer(self.divisor).astype(q.dtype)
+        attend: Callable[..., Array]
         if cache is None or cache.keys is None:
             attend = partial(self.attend.prepared(q, k, v, tokens.mask), segment_ids=tokens.documents)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from funcnn import functional as F
-from funcnn.core import Module, Wrapper
+from funcnn.core import Wrapper
 from funcnn.core.device_order import DeviceOrder
 from funcnn.functional.ids import checked_ids
 from funcnn.functional.loss_classes import projected_loss
@@ -18,7 +18,7 @@ from funcnn.models.tokens import Tokens
 _IGNORED = -100
 
 
-def next_token_loss(head: Module, x: Array, labels: Any, tokens: Tokens, reduction: str) -> Array:
+def next_token_loss(head: Any, x: Array, labels: Any, tokens: Tokens, reduction: str) -> Array:
     """The cross entropy of `head(x)` at each place, against the label of the next place in the same document.
 
     The padding of `tokens` neither predicts nor is predicted.
@@ -38,7 +38,8 @@ def next_token_loss(head: Module, x: Array, labels: Any, tokens: Tokens, reducti
     if projection is None:
         losses = F.cross_entropy(logits, targets, reduction=reduction)
     else:
-        losses = projected_loss(*projection, (len(x), classes), targets, reduction=reduction)
+        project, rows = projection
+        losses = projected_loss(project, rows, (len(x), classes), targets, reduction=reduction)
     if reduction != "none":
         return losses
     return jnp.pad(order.parted(losses)[:, :-1], ((0, 0), (1, 0)))

@@ -87,21 +87,27 @@ def test_a_packed_step_matches_transformers(architecture, options, axes, accumul
 
 def test_a_long_packed_loss_holds_no_square_mask_and_moves_its_head_once():
     where = plan(data=2, context=2, model=2, fsdp=("data", "context"), context_axis="context")
-    sizes = {"model_type": "mistral", "vocab_size": 32767, "sliding_window": 64}
-    model = fn.models.from_config(CONFIG | sizes, scan=True, remat=True)
-    model = fn.sharding.parallelize(model, where.mesh, {"lm_head": "vocab"})
-    params = where.shard(jax.eval_shape(model.init, KEY), model)
     tokens = where.shard_batch(jax.ShapeDtypeStruct((4, 16384), np.int32))
 
-    def loss(head, params, ids, mask, positions):
-        return model.apply(params | {"lm_head": head}, ids, None, mask, positions, method="loss")
+    def compiled(vocabulary):
+        sizes = {"model_type": "mistral", "vocab_size": vocabulary, "sliding_window": 64}
+        model = fn.models.from_config(CONFIG | sizes, scan=True, remat=True)
+        model = fn.sharding.parallelize(model, where.mesh, {"lm_head": "vocab"})
+        params = where.shard(jax.eval_shape(model.init, KEY), model)
 
-    compiled = jax.jit(jax.grad(loss)).lower(params["lm_head"], params, *[tokens] * 3).compile()
+        def loss(head, params, ids, mask, positions):
+            return model.apply(params | {"lm_head": head}, ids, None, mask, positions, method="loss")
+
+        return jax.jit(jax.grad(loss)).lower(params["lm_head"], params, *[tokens] * 3).compile()
+
+    large, small = compiled(2**16 - 1), compiled(2**15 - 1)
     # A device has 2 x 8192 tokens. A byte for each of their keys, or of their logits, would be 256 MiB.
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
-    # Its half of the head is 2 MiB, and its rows' keys and values 4. All rows' embeddings would be 8 more.
-    moved = fn.sharding.collectives(compiled)
-    assert moved["all-gather"].bytes < 8 * 2**20 and moved["all-reduce"].bytes < 4 * 2**20
+    assert small.memory_analysis().temp_size_in_bytes < 2**27
+    more, less = map(fn.sharding.collectives, (large, small))
+    # Its half of the head grows by 2 MiB, which is gathered once and summed once.
+    assert sum(more[kind].bytes - less[kind].bytes for kind in more) == 2 * 2**21
+    # All rows' embeddings would be 8 MiB.
+    assert less["all-gather"].bytes < 2**23
 
 
 def test_labels_and_padding(tmp_path):
