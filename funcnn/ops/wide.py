@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 
 from funcnn.core.placement import is_staging, mesh_of
 from funcnn.core.split import current_split
+from funcnn.ops.dispatch import kernel
 from funcnn.ops.linear import linear
 
 
@@ -25,13 +26,18 @@ def is_half_on_mesh(x: Array, weight: Array) -> bool:
     return is_half and max(mesh_of(x).size, mesh_of(weight).size) > 1
 
 
-@jax.custom_jvp
+@kernel
 def wide_linear(x: Array, weight: Array, bias: Array | None) -> Array:
     """`linear` in the dtype of `x`."""
+    return _wide_linear(x, weight, bias)
+
+
+@jax.custom_jvp
+def _wide_linear(x: Array, weight: Array, bias: Array | None) -> Array:
     return linear(x, weight.astype(x.dtype), bias)
 
 
-@partial(wide_linear.defjvp, symbolic_zeros=True)
+@partial(_wide_linear.defjvp, symbolic_zeros=True)
 def _wide_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, weight, _ = primals
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
@@ -47,16 +53,10 @@ def _wide_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _widened_product(x: Array, change: Any) -> Array:
-    """`x @ change.T`. Its transpose multiplies in half precision too, and leaves the result wide."""
-    change = change.astype(jnp.float32)
-
-    def product(precision: Any) -> Array:
-        y = jnp.tensordot(x, change, (-1, -1), precision=precision, preferred_element_type=jnp.float32)
-        return y.astype(x.dtype)
-
-    # Left alone, a GPU would widen the operands, and a CPU has no such algorithm.
-    narrow = lax.DotAlgorithm(x.dtype, x.dtype, jnp.float32)
-    return lax.platform_dependent(cuda=partial(product, narrow), default=partial(product, "default"))
+    """`x @ change.T`. Its transpose multiplies values that half precision holds, and leaves the result wide."""
+    wide = change.astype(jnp.float32)
+    y = jnp.tensordot(x, wide, (-1, -1), precision="default", preferred_element_type=jnp.float32)
+    return y.astype(x.dtype)
 
 
 def on_own_rows(product: Callable[[Array, Array], Array], x: Array, weight: Array) -> Array:

@@ -69,3 +69,11 @@ def test_derivatives_of_every_kind_equal_one_devices():
 
     params, x = drawn(model)[0], normal(4, 4, 8)
     assert_trees_close(derivatives(plan.shard(params), plan.shard_batch(x)), derivatives(params, x), 3e-3)
+
+
+def test_a_gpu_multiplies_in_half_precision_for_a_wide_gradient():
+    model, plan = fn.autocast(fn.Linear(4, 4), jnp.float16), Plan(mesh(data=4, model=2), fsdp="data")
+    gradient = jax.grad(lambda params, x: model.apply(params, x).astype(jnp.float32).sum())
+    traced = jax.jit(gradient).trace(drawn(model, plan)[0], plan.shard_batch(normal(8, 4)))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "(tensor<8x4xf16>, tensor<8x4xf16>) -> tensor<4x4xf32>" in text

@@ -1,3 +1,3 @@
 """Forms for NVIDIA GPUs."""
 
-from funcnn.kernels.cuda import attention  # noqa: F401
+from funcnn.kernels.cuda import attention, wide  # noqa: F401
