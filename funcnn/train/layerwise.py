@@ -7,7 +7,7 @@ treat each layer alone move into a loop. Any optimizer works, with a global norm
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def by_layers(
         new = lax.fori_loop(0, count, write, [_bits(leaves[index]) for index in chosen])
         for index, array in zip(chosen, new, strict=True):
             results[index] = array.view(results[index].dtype)
-    return jax.tree.structure(trace.results).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(trace.results), results)
 
 
 class _Inlined(Trace):
@@ -77,7 +77,7 @@ class _Inlined(Trace):
 
 
 def _read(atom: Any, values: dict[Var, Any]) -> Any:
-    return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+    return jnp.asarray(atom.val, cast(Any, atom.aval).dtype) if isinstance(atom, Literal) else values[atom]
 
 
 def _evaluated(trace: Trace, eqns: list[JaxprEqn], values: dict[Var, Any]) -> dict[Var, Any]:
