@@ -121,9 +121,11 @@ def _image(x: ArrayLike, factor: int) -> Array:
 def pixel_shuffle(input: ArrayLike, upscale_factor: int) -> Array:
     """Rearranges `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`, where `r` is `upscale_factor`."""
     x, r = _image(input, upscale_factor), upscale_factor
-    if x.shape[-3] % r**2:
+    *batch, channels, height, width = x.shape
+    if channels % r**2:
         raise ValueError(f"expected a multiple of {r**2} channels in dimension -3, got shape {x.shape}.")
-    return ops.pixel_shuffle(x, factor=r)
+    blocks = x.reshape(*batch, channels // r**2, r, r, height, width)
+    return jnp.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(*batch, channels // r**2, height * r, width * r)
 
 
 def pixel_unshuffle(input: ArrayLike, downscale_factor: int) -> Array:

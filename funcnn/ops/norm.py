@@ -34,7 +34,7 @@ def standardize(
     deviation = x - shift
     residual = mean(deviation)
     variance = variance_from(mean(jnp.square(deviation)), residual)
-    y = affine.reference((deviation - residual) * lax.rsqrt(variance + eps), weight, bias)
+    y = affine((deviation - residual) * lax.rsqrt(variance + eps), weight, bias)
     return y, *lax.stop_gradient((shift + residual, variance))
 
 
@@ -43,10 +43,9 @@ def standardize_with(
     x: Array, mean: Array, variance: Array, weight: Array | None, bias: Array | None, eps: Array
 ) -> Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`."""
-    return affine(x - mean, affine.reference(lax.rsqrt(variance + eps), weight, None), bias)
+    return affine(x - mean, affine(lax.rsqrt(variance + eps), weight, None), bias)
 
 
-@kernel
 def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     """`x * weight + bias`."""
     x = x if weight is None else x * weight

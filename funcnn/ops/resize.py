@@ -126,12 +126,3 @@ def _antialiasing_taps(grid: Grid, mode: str, dtype: DTypeLike) -> Taps:
     weights = shape(np.abs(indices + 0.5 - centres) / stretch) * ((indices >= 0) & (indices < grid.old))
     total = weights.sum(1, keepdims=True)
     return indices, weights / np.where(total == 0, 1, total)
-
-
-@kernel
-def pixel_shuffle(x: Array, *, factor: int) -> Array:
-    """From `(..., C * r * r, H, W)` to `(..., C, H * r, W * r)`, where `r` is the factor."""
-    *batch, channels, height, width = x.shape
-    blocks = x.reshape(*batch, channels // factor**2, factor, factor, height, width)
-    blocks = jnp.moveaxis(blocks, (-4, -3), (-3, -1))
-    return blocks.reshape(*batch, channels // factor**2, height * factor, width * factor)

@@ -35,7 +35,7 @@ BRANCHES = {
     ),
     "depthwise": (partial(F.conv2d, padding=(1, 0), groups=8), (8, 8, 12, 5), (8, 1, 3, 3)),
     "depthwise strided, multiplied": (partial(strided, groups=4), (8, 4, 7, 6), (8, 1, 3, 3)),
-    "depthwise narrow, in blocks": (partial(F.conv2d, padding=(3, 0), groups=3), (8, 3, 9, 9), (3, 1, 8, 7)),
+    "depthwise, in blocks": (partial(F.conv2d, padding=(3, 0), groups=3), (8, 3, 9, 9), (3, 1, 8, 7)),
 }
 
 

@@ -11,5 +11,4 @@ ROWS = [
     branch("lanczos", partial(F.interpolate, size=(2, 7), mode="lanczos", antialias=True), IMAGE),
     branch("nearest", partial(F.interpolate, size=(8, 3)), IMAGE),
     branch("linear, few channels", partial(F.interpolate, size=7, mode="linear"), [(2, 2, 4)]),
-    Row("pixel shuffle", partial(F.pixel_shuffle, upscale_factor=2), IMAGE),
 ]

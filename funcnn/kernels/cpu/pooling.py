@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from funcnn.kernels.cpu.fusion import stored
+from funcnn.kernels.cpu.tables import sources
 from funcnn.ops import pooling as ops
 from funcnn.ops.dispatch import differentiated
 from funcnn.ops.pooling import Window, Windows
-from funcnn.ops.windows import Sliding, along, sources, span, take
+from funcnn.ops.windows import Sliding, along, span, take
 
 # More terms than this go through one gather and a reduction: an operation for each would compile slowly.
 _MOST_TERMS = 16

@@ -3,8 +3,7 @@
 Fused with a norm or an activation, the search for each value's source keeps their kernels from vectorising.
 """
 
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,17 +18,14 @@ from funcnn.ops.dispatch import differentiated
 _UNROLLED_TAPS = 4
 
 
-def _as_image(function: Callable[[Array], Array], x: Array) -> Array:
-    y = function(store_gradient(stored(jnp.moveaxis(x, 1, -1))))
+def _resize(x: Array, **settings: Any) -> Array:
+    y = ops.by_axis(store_gradient(stored(jnp.moveaxis(x, 1, -1))), 1, _sum_of_rows, **settings)
     return jnp.moveaxis(store_gradient(stored(y)), -1, 1)
 
 
-def _resize(x: Array, **settings: Any) -> Array:
-    return _as_image(partial(ops.by_axis, first=1, weigh=_sum_of_rows, **settings), x)
-
-
 def _sum_of_rows(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) -> Array:
-    # XLA:CPU gathers whole rows of the first axis at the speed of a copy, but single values slowly.
+    # XLA:CPU gathers whole rows of the first axis at the speed of a copy, but single values slowly. A U-Net's step
+    # would take nearly half as long again.
     rows, count = jnp.moveaxis(x, axis, 0), indices.shape[1]
     if count > _UNROLLED_TAPS:
         return jnp.moveaxis(ops.weighted_sum(rows, 0, indices, weights), 0, axis)
@@ -38,15 +34,4 @@ def _sum_of_rows(x: Array, axis: int, indices: np.ndarray, weights: np.ndarray) 
     return jnp.moveaxis(reduce(jnp.add, terms), 0, axis)
 
 
-def _pixel_shuffle(x: Array, *, factor: int) -> Array:
-    batch, channels, height, width = x.shape
-
-    def shuffled(x: Array) -> Array:
-        blocks = x.reshape(*x.shape[:3], channels // factor**2, factor, factor).transpose(0, 1, 4, 2, 5, 3)
-        return blocks.reshape(batch, height * factor, width * factor, channels // factor**2)
-
-    return _as_image(shuffled, x)
-
-
 ops.resize.register("cpu", **differentiated(_resize))
-ops.pixel_shuffle.register("cpu", when=lambda x, factor: x.ndim == 4, **differentiated(_pixel_shuffle))

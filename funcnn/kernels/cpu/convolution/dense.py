@@ -10,13 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funcnn.kernels.cpu.convolution.patches import (
-    fold,
-    reversed_axis,
-    reversed_geometry,
-    unfold,
-    unfold_by_channel,
-)
+from funcnn.kernels.cpu.convolution.patches import fold, reversed_axis, reversed_geometry, unfold
 from funcnn.kernels.cpu.fusion import stored
 from funcnn.ops.convolution import Geometry, native_padding
 from funcnn.ops.windows import Sliding, span
@@ -107,7 +101,7 @@ def weight_from_patches(x: Array, y: Array, geometry: Geometry) -> Array:
     channels = y.shape[-1]
     patches = _patches(x, geometry, channels)
     rows = _grouped(y, geometry.groups).reshape(*patches.shape[:2], -1)
-    w = _summed_over_rows(rows, patches)
+    w = _product(rows, patches, (1, 1))
     if not _keeps_weight_order(rows.shape[1], channels, geometry):
         w = _swap_minor(w, geometry.taps)
     return w.reshape(channels, -1, *geometry.kernel)
@@ -136,7 +130,7 @@ def weight_from_both_sides(x: Array, y: Array, geometry: Geometry) -> Array:
     """One product of the input, shifted along the later axes, with the output, shifted along the first."""
     groups, inputs, outputs = geometry.groups, x.shape[-1] // geometry.groups, y.shape[-1]
     x, y = _later_taps(x, geometry), _first_taps(y, geometry)
-    w = _summed_over_rows(lax.collapse(y, 1, -1), lax.collapse(x, 1, -1))
+    w = _product(lax.collapse(y, 1, -1), lax.collapse(x, 1, -1), (1, 1))
     w = jnp.flip(w.reshape(groups, geometry.kernel[0], outputs // groups, -1, inputs), 1)
     return w.transpose(0, 2, 4, 1, 3).reshape(outputs, inputs, *geometry.kernel)
 
@@ -157,13 +151,6 @@ def _square_matrix(w: Array, geometry: Geometry) -> Array:
     return lax.collapse(lax.collapse(w.transpose(0, 3, 1, 4, 2), 3), 1, 3)
 
 
-def _summed_over_rows(a: Array, b: Array) -> Array:
-    """`a.T @ b` for each group. XLA:CPU is slow at reading a left operand by columns, so that is the narrower."""
-    if isinstance(a.shape[1], int) and b.shape[2] < a.shape[2] < a.shape[1]:
-        return lax.optimization_barrier(_product(b, a, (1, 1))).swapaxes(1, 2)
-    return _product(a, b, (1, 1))
-
-
 def _keeps_weight_order(positions: int, channels: int, geometry: Geometry) -> bool:
     """Patches come as (tap, channel) and weights as (channel, tap): the smaller of the two is transposed."""
     return isinstance(positions, int) and positions < channels // geometry.groups
@@ -171,13 +158,12 @@ def _keeps_weight_order(positions: int, channels: int, geometry: Geometry) -> bo
 
 def _patches(x: Array, geometry: Geometry, channels: int) -> Array:
     """`(groups, N * positions, window)`."""
-    x, taps = _source(x, geometry.groups), geometry.taps
-    if not _keeps_weight_order(x.shape[1] * math.prod(geometry.outputs), channels, geometry):
-        return lax.collapse(unfold(x, 2, geometry.axes), 1, -1)
-    # XLA:CPU transposes quickly only if the new last axis is a power of two long.
-    if taps.bit_count() == 1:
-        return _swap_minor(lax.collapse(unfold(x, 2, geometry.axes), 1, -1), taps)
-    return lax.collapse(unfold_by_channel(x, 2, geometry.axes), 1, -1)
+    patches = lax.collapse(unfold(_source(x, geometry.groups), 2, geometry.axes), 1, -1)
+    return (
+        _swap_minor(patches, geometry.taps)
+        if _keeps_weight_order(patches.shape[1], channels, geometry)
+        else patches
+    )
 
 
 def _weight_matrix(w: Array, geometry: Geometry, positions: int) -> Array:

@@ -19,7 +19,6 @@ from funcnn.ops.windows import Sliding, span, take
 # LLVM vectorises a reduction over the channels only if it can unroll the reduced axis for every tap.
 _MOST_ROWS, _MOST_REDUCED_TAPS = 8, 9
 _MOST_SUMMED_TAPS = 49
-_VECTOR = 8
 
 
 def output(x: Array, w: Array, geometry: Geometry) -> Array:
@@ -50,7 +49,7 @@ def input(w: Array, y: Array, geometry: Geometry) -> Array:
 
 def weight(x: Array, y: Array, geometry: Geometry) -> Array:
     """One reduction with a result for each tap, which reads the output once and stores no product."""
-    y, channels = _shared_copy(y, geometry), y.shape[-1]
+    y, channels = stored(y), y.shape[-1]
     x, geometry = _padded(x, geometry, channels)
     block, window = _blocks(x, geometry, _MOST_REDUCED_TAPS)
     if block == geometry:
@@ -61,28 +60,13 @@ def weight(x: Array, y: Array, geometry: Geometry) -> Array:
     return taps.reshape(-1, channels).T.reshape(channels, 1, *geometry.kernel)
 
 
-def _shared_copy(y: Array, geometry: Geometry) -> Array:
-    """`y` in memory: if possible, the inside of the padded copy that `input` reads, which XLA makes once."""
-    back = reversed_geometry(geometry)
-    if geometry.strided or any(min(axis.sides) < 0 for axis in back.axes):
-        return stored(y)
-    padded, _ = _padded(y, back, y.shape[-1])
-    return padded[:, *(slice(axis.padding, axis.padding + axis.size) for axis in back.axes)]
-
-
 def _weighted_sum(x: Array, taps: Array, geometry: Geometry) -> Array:
-    shape = (x.shape[0], *geometry.outputs, x.shape[-1])
-    if _is_narrow(x, geometry):
-        x, geometry, taps = *_merged(x, geometry), stored(jnp.tile(taps, geometry.outputs[-1]))
     terms = (view * lax.broadcast(taps[i], view.shape[:-1]) for i, view in enumerate(_views(x, geometry)))
-    return reduce(lax.add, terms).reshape(shape)
+    return reduce(lax.add, terms)
 
 
 def _correlation(x: Array, y: Array, geometry: Geometry) -> Array:
     """`(taps, C)`."""
-    channels = x.shape[-1]
-    if _is_narrow(x, geometry) and len(geometry.axes) > 1:
-        (x, geometry), y = _merged(x, geometry), lax.collapse(y, -2)
     height = y.shape[1]
     rows = next((n for n in range(_MOST_ROWS, 3, -1) if height % n == 0), height)
     products = [
@@ -90,8 +74,7 @@ def _correlation(x: Array, y: Array, geometry: Geometry) -> Array:
     ]
     zeros = [np.zeros((), y.dtype)] * len(products)
     parts = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), (2,))
-    sums = jnp.stack([part.sum(range(part.ndim - 1)) for part in parts])
-    return sums.reshape(len(sums), -1, channels).sum(1)
+    return jnp.stack([part.sum(range(part.ndim - 1)) for part in parts])
 
 
 def _phase_sum(w: Array, y: Array, geometry: Geometry) -> Array:
@@ -158,17 +141,3 @@ def _blocks(x: Array, geometry: Geometry, most: int) -> tuple[Geometry, Callable
     size = first.size - (first.kernel - rows) * first.dilation
     block = Geometry((first._replace(size=size, kernel=rows), *rest))
     return block, lambda index: stored(lax.dynamic_slice_in_dim(x, index * rows * first.dilation, size, 1))
-
-
-def _is_narrow(x: Array, geometry: Geometry) -> bool:
-    """Whether the channels are too few to fill a vector, and can share one with the last spatial axis."""
-    return x.shape[-1] < _VECTOR and geometry.axes[-1].stride == 1
-
-
-def _merged(x: Array, geometry: Geometry) -> tuple[Array, Geometry]:
-    *rest, last = geometry.axes
-    channels = x.shape[-1]
-    merged = Sliding(
-        last.size * channels, last.outputs * channels, last.kernel, 1, 0, last.dilation * channels
-    )
-    return lax.collapse(x, -2), Geometry((*rest, merged))

@@ -6,15 +6,19 @@ it concatenates slices or sums padded ones, and one gather compiles faster than 
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from funcnn.kernels.cpu.fusion import stored
+from funcnn.kernels.cpu.tables import Joint, sources
 from funcnn.ops.convolution import Geometry
-from funcnn.ops.windows import Joint, Sliding, sources, sum_of_takes, take
+from funcnn.ops.windows import Sliding, take
 
 # All axes go in one pass if rows are this long, the table of positions is this small, and a sum has so few terms.
+# The step is then no faster, but compiles a seventh sooner.
 _LEAST_CHANNELS, _LARGEST_TABLE, _MOST_TERMS = 16, 2**16, 9
 
 
@@ -37,16 +41,6 @@ def unfold(x: Array, index: int, axes: Sequence[Sliding]) -> Array:
     for along, axis in reversed(list(enumerate(axes, index))):
         x = x if _is_identity(axis) else _unfold(x, along, axis)
     return x
-
-
-def unfold_by_channel(x: Array, index: int, axes: Sequence[Sliding]) -> Array:
-    """`unfold`, with the axes merged into one and `C` becoming `(C, taps)`. For few windows only.
-
-    It gathers from a channels-first copy, which is several times faster than transposing each window.
-    """
-    planes = stored(lax.collapse(x, index, -1).swapaxes(-1, -2))
-    windows = take(planes, index + 1, *Joint(tuple(axes)).taps())
-    return lax.collapse(stored(windows.swapaxes(index, index + 1)), -2)
 
 
 def fold(x: Array, index: int, axes: Sequence[Sliding]) -> Array:
@@ -79,11 +73,20 @@ def _fold(x: Array, index: int, axis: Sliding | Joint) -> Array:
     x = x.reshape(*x.shape[:-1], axis.kernel, x.shape[-1] // axis.kernel)
     x = lax.collapse(jnp.moveaxis(x, -2, index + 1), index, index + 2)
     windows, taps, valid = sources(axis)
-    positions = windows * axis.kernel + taps
+    positions = (windows * axis.kernel + taps).clip(0, x.shape[index] - 1).astype(np.int32)
     # Layers that shared these masks would each fuse them in another order, and compile a kernel each.
     # With `x` in it, the barrier is this layer's own.
     x, masks = lax.optimization_barrier((x, [None if row.all() else row for row in valid]))
-    return stored(sum_of_takes(x, index, positions, masks))
+    # The terms have their positions first, as XLA rewrites every gather. It would otherwise move its transposes out
+    # of the sum one term at a time, and simplify the whole program again after each.
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (index,))
+    sizes, terms = (*x.shape[:index], 1, *x.shape[index + 1 :]), []
+    for where, mask in zip(positions, masks, strict=True):
+        term = lax.gather(x, where[:, None], numbers, sizes, mode="promise_in_bounds")
+        if mask is not None:
+            term = lax.select(lax.broadcast_in_dim(mask, term.shape, (0,)), term, lax.full_like(term, 0))
+        terms.append(term)
+    return stored(jnp.moveaxis(reduce(lax.add, terms).squeeze(index + 1), 0, index))
 
 
 def _split(x: Array, index: int, sizes: list[int]) -> Array:
