@@ -49,7 +49,7 @@ def _recorded(record: Record) -> Form | None:
     found = record.get("form")
     if not isinstance(found, dict) or not is_sizes(found.get("shape")):
         return None
-    form, axis, parts = Form(tuple(found["shape"])), found.get("axis"), found.get("parts")
+    form, axis, parts = Form(tuple(found["shape"])), found.get("axis"), found.get("parts", [])
     if type(axis) is int and 0 <= axis < min(len(form.shape), len(record["shape"])):
         if is_sizes(parts) and sum(parts) == form.shape[axis] > 0:
             form = Form(form.shape, Fused(axis, tuple(parts), 1))

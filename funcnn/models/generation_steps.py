@@ -38,8 +38,6 @@ def _compiled(model: Module, split: Split | None) -> Steps:
         with splitting(split.fitted(arrays)):
             arrays = jax.tree.map(keep_batch_split, arrays)
             logits, cache = model.apply(params, *arguments(*arrays), state=state, method=method)
-        # Every process reads every row's token.
-        logits = jax.lax.with_sharding_constraint(logits, NamedSharding(split.mesh, PartitionSpec()))
         return logits[:rows], cache
 
     def prefill(params: Any, state: Any, ids: Array, mask: Array, length: int, opening: Array | None) -> Any:
@@ -49,7 +47,11 @@ def _compiled(model: Module, split: Split | None) -> Steps:
     def decode(params: Any, state: Any, tokens: Array, cache: Any) -> Any:
         return call("decode", params, state, [tokens], lambda tokens: (tokens, cache))
 
-    return jax.jit(prefill, static_argnames="length"), jax.jit(decode, donate_argnames="cache")
+    # Every process reads every row's token.
+    jit = functools.partial(
+        jax.jit, out_shardings=(split and NamedSharding(split.mesh, PartitionSpec()), None)
+    )
+    return jit(prefill, static_argnames="length"), jit(decode, donate_argnames="cache")
 
 
 def _filled(ways: int, array: Array) -> Array:

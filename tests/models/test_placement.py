@@ -12,7 +12,7 @@ from funcnn.models.generation_steps import compiled_steps
 from funcnn.sharding import Plan, collectives, mesh
 from tests.models.tiny import assert_near, batch, make
 
-_GEMMA = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 PROMPTS = [[5, 6, 7, 8], [9, 10], [11, 12, 13]]
 
 
@@ -24,7 +24,7 @@ def saved(architecture, folder):
 
     transformers.set_seed(0)
     config = transformers.GemmaConfig(
-        vocab_size=67, num_key_value_heads=2, head_dim=8, initializer_range=1.0, **_GEMMA
+        vocab_size=67, num_key_value_heads=2, head_dim=8, initializer_range=1.0, **_SIZES
     )
     return transformers.GemmaForCausalLM(config).save_pretrained(folder)
 
@@ -80,3 +80,15 @@ def test_each_device_holds_its_share_of_the_cache_and_none_of_it_moves(
         large = [leaf for leaf in jax.tree.leaves(held) if leaf.dtype.kind == "f" and leaf.size >= 2**14]
         assert {leaf.size // leaf.addressable_shards[0].data.size for leaf in large} == {share}
     assert sum(kind.bytes for kind in collectives(step).values()) < large[0].nbytes / share
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_generating_gathers_the_logits_and_not_a_split_head(rows):
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 4096}
+    plan = Plan(mesh(data=2, model=2))
+    model = fn.models.from_config(config | _SIZES | {"hidden_size": 256})
+    model = fn.sharding.parallelize(model, plan.mesh, {"lm_head": "vocab"})
+    params = plan.shard(jax.eval_shape(model.init, jax.random.key(0)), model)
+    ids = np.ones((rows, 2), np.int32)
+    step = compiled_steps(model, params, rows)[0].lower(params, None, ids, ids > 0, 4, None).compile()
+    assert sum(kind.bytes for kind in collectives(step).values()) < 16 * 4096 * 4
