@@ -70,8 +70,10 @@ def init_state(model: Node, sharding: Placer | Sharding | None) -> Tree:
 def draw(slot: Slot, rng: Any, sharding: Sharding | None, dtype: DTypeLike | None = None) -> Any:
     """The initial stored leaf of one slot. A device makes only its own part of a sharded one."""
     hashes = path_hashes(slot.paths[0])
+    # An initialiser that runs on the host makes the whole array anyway.
+    whole = sharding is None or sharding.is_fully_replicated or getattr(slot.leaf.init, "on_host", False)
     try:
-        if sharding is None or (sharding.is_fully_replicated and sharding.is_fully_addressable):
+        if sharding is None or (whole and sharding.is_fully_addressable):
             value = _drawer(slot.leaf, slot.stack, slot.dtype(dtype))(rng, hashes)
             return value if sharding is None else jax.device_put(value, slot.spread(sharding))
         sharding.shard_shape(slot.shape)

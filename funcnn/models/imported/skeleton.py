@@ -51,6 +51,7 @@ class _Original:
 
     config: Config
     name: str
+    on_host = True
 
     def __call__(self, rng: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
         seed = jax.random.bits(rng, (2,), jnp.uint32)
