@@ -233,10 +233,12 @@ def _check_axes(model: Module, plan: Plan) -> None:
     ]
     used = {axis for entry in splits for axis in axis_names(entry)}
     if idle := [axis for axis, size in plan.mesh.shape.items() if size > 1 and axis not in used]:
+        need = "Tensor parallelism needs an axis named 'model' (and parallel_rules, in your own class)."
+        if isinstance(model, imported.Pretrained) and plan.model_axis in idle:
+            need = f"{model.torch_class.__name__} has no tensor-parallel plan: use fn.sharding.parallelize."
         warnings.warn(
-            f"nothing is split over the mesh axis {listing(idle)}, so its devices all do the same work. Tensor "
-            "parallelism needs an axis named 'model' (and parallel_rules, in your own class). For another use, "
-            "name the axis in the Plan's rules, fsdp, batch_axis, context_axis or model_axis.",
+            f"nothing is split over the mesh axis {listing(idle)}, so its devices all do the same work. {need} For "
+            "another use, name the axis in the Plan's rules, fsdp, batch_axis, context_axis or model_axis.",
             stacklevel=3,
         )
 

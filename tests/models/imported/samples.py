@@ -29,6 +29,7 @@ SMALL = {
     | {"attention_types": [[["local"], 1]], "max_position_embeddings": 16, "tie_word_embeddings": False},
     "mamba": {**_TOKENS, "hidden_size": 8, "state_size": 4, "num_hidden_layers": 1},
     "bart": {**_BOTH, "max_position_embeddings": 24, "forced_eos_token_id": 1},
+    "m2m_100": {**_BOTH, "d_model": 32, "max_position_embeddings": 24, "tie_word_embeddings": False},
     "whisper": {**_BOTH, "num_mel_bins": 4, "max_source_positions": 6, "max_target_positions": 24}
     | {"begin_suppress_tokens": [1]},
     "wav2vec2": {**_BLOCK, "conv_dim": [8], "conv_stride": [5], "conv_kernel": [10]}

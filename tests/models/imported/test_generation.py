@@ -29,7 +29,7 @@ def greedy(reference, inputs, **options):
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        ("Qwen3ForCausalLM", {"sharding": plan(model=2)}),
+        ("Qwen3ForCausalLM", {"model": 2}),
         ("Gemma3ForCausalLM", {"remat": True}),  # a sliding window
         (
             "GPTNeoForCausalLM",
@@ -37,10 +37,12 @@ def greedy(reference, inputs, **options):
         ),  # a window that counts from the last key, and positions that the text fills
         ("MambaForCausalLM", {}),  # a recurrent state
         ("BartForConditionalGeneration", {}),
+        ("M2M100ForConditionalGeneration", {}),  # a table of sinusoids that would grow
     ],
 )
 def test_greedy_tokens_equal_transformers_with_left_padding(architecture, options, tmp_path):
     reference = make(architecture, tmp_path, noise=0.5)
+    options = {"sharding": plan(**options)} if "model" in options else options
     model, params, state = from_pretrained(tmp_path, **options)
     want = greedy(reference, IDS, attention_mask=MASK.astype(int))
     assert len(np.unique(want[:, -8:])) > 3

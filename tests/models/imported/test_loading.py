@@ -96,7 +96,7 @@ def test_a_head_can_be_taken_off_and_a_missing_pooler_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["ViTModel", VIT])
-def test_a_new_head_has_the_originals_distribution_and_follows_the_key(source, tmp_path):
+def test_a_new_head_has_the_originals_distribution_and_follows_the_key(source, tmp_path, capfd):
     make(source, tmp_path, initializer_range=0.5)
     before = torch.get_rng_state()
     model, params, _ = from_pretrained(tmp_path, num_labels=200)
@@ -109,6 +109,8 @@ def test_a_new_head_has_the_originals_distribution_and_follows_the_key(source, t
     again = from_pretrained(tmp_path, num_labels=200, sharding=sharding)[1]["classifier"]
     other = from_pretrained(tmp_path, num_labels=200, rng=jax.random.key(1))[1]["classifier"]
     np.testing.assert_array_equal(again["weight"], head["weight"])
+    assert again["weight"].addressable_shards[0].data.shape == (100, 16)
+    assert "SPMD" not in capfd.readouterr().err
     assert not np.allclose(other["weight"], head["weight"])
 
 
@@ -176,6 +178,14 @@ def test_overrides_reach_the_model_and_its_export(tmp_path):
     save_pretrained(tmp_path / "out", model, params, state)
     again = reopen(tmp_path / "out", "Qwen3ForCausalLM")
     assert (again.config.rope_parameters, again.generation_config.top_k) == (rope, 7)
+
+
+def test_a_configuration_changes_by_either_name_of_an_option(tmp_path):
+    make("BartModel", tmp_path)
+    config = from_pretrained(tmp_path)[0].config
+    assert config.hidden_size == config.d_model == 16
+    for name in ("hidden_size", "d_model"):
+        assert from_config(config.with_(**{name: 32})).shared.weight.shape[1] == 32
 
 
 @pytest.mark.parametrize(
@@ -271,7 +281,7 @@ def test_remat_finds_the_blocks(config, blocks):
 
 def test_a_model_without_a_plan_warns_of_the_idle_axis(tmp_path):
     make("Wav2Vec2Model", tmp_path)
-    with pytest.warns(UserWarning, match="nothing is split"):
+    with pytest.warns(UserWarning, match="nothing is split.*Wav2Vec2Model has no tensor-parallel plan"):
         from_pretrained(tmp_path, sharding=plan(model=2))
 
 
