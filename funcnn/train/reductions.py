@@ -122,10 +122,20 @@ class Reductions:
                 # Anything else, such as a penalty on the weights, would stack a copy of them for each microbatch.
                 if not any(isinstance(atom, Var) and atom in self._inexact for atom in big.invars):
                     return True
-                if _is_linear(small, big):
+                if _is_linear(small, big) and not self._shares_a_statistic(big):
                     return False
         self._cuts[whole] = _Cut(micro, self._average if whole in self._whole.from_batch else _common)
         return not varies
+
+    def _shares_a_statistic(self, eqn: JaxprEqn) -> bool:
+        """Whether an exact operand holds a value of which an averaged one read each microbatch's own.
+
+        A logsumexp adds back the maximum that it took from its terms, and both must be the same maximum.
+        """
+        whole, operands = self._whole, {atom for atom in eqn.invars if isinstance(atom, Var)}
+        exact = whole.behind([*(operands - self._inexact)], self._cuts)[1] & self._cuts.keys()
+        averaged = whole.behind([*(operands & self._inexact)], ())[1]
+        return bool(exact & averaged & whole.from_model & whole.from_batch)
 
     def _merges(self, eqn: JaxprEqn) -> bool:
         if eqn.primitive.name != "scatter-add":
