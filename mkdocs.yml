@@ -7,6 +7,7 @@ nav:
   - choosing.md
   - porting.md
   - layers.md
+  - attention.md
   - training.md
   - sharding.md
   - checkpoints.md

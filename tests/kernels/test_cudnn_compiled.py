@@ -24,7 +24,9 @@ try:
     CDLL("libcuda.so.1")
 except (ImportError, OSError):
     pytest.skip("needs XLA's GPU compiler, cuDNN and the driver's library", allow_module_level=True)
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="cuDNN needs a card in this JAX")
+# An older JAX needs a card for cuDNN, and cuDNN 9.29 rejects XLA's description of one.
+if jax.__version_info__ < (0, 12, 2) or not VERSION.startswith("9.24."):
+    pytest.skip("needs JAX 0.12.2 and cuDNN 9.24", allow_module_level=True)
 
 
 @contextmanager
@@ -43,7 +45,7 @@ def compiled(run, arrays, placement):
     like = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement) for x in arrays]
     found = estimate(jax.jit(run), *like, compiler_options=MODE)
     text = found.compiled.as_text()
-    assert "Softmax" in text and "SoftmaxBackward" in text and "__cublas" not in text
+    assert "__cudnn$fmha" in text and "SoftmaxBackward" in text and "__cublas" not in text
     return found
 
 
