@@ -58,11 +58,13 @@ def _explicit(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, set
     spec = (*jax.typeof(q).sharding.spec, *[None] * q.ndim)[: q.ndim - 1]
     result = PartitionSpec(*[None] * (max(k.ndim, v.ndim) - q.ndim), *spec)
 
-    def run(*arrays: Any) -> Array:
+    def run(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None) -> Array:
         if q.ndim != 4:
-            return attention(*arrays, settings=settings)
+            return attention(q, k, v, masks, rng, settings=settings)
         batch, heads, length = map(axes_in, spec)
-        return _on(_Axes(jax.sharding.get_abstract_mesh(), batch, heads, length), *arrays, settings=settings)
+        return _on(
+            _Axes(jax.sharding.get_abstract_mesh(), batch, heads, length), q, k, v, masks, rng, settings
+        )
 
     return jax.sharding.auto_axes(run, out_sharding=NamedSharding(mesh, result))(*arrays)
 

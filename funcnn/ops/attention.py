@@ -193,8 +193,9 @@ def _in_turn(q: Array, k: Array, v: Array, masks: Masks, rng: Array | None, sett
             )
             return tiles(first + jnp.arange(0, width, columns)).reshape(shape)
 
-        arrays = queries, *cut((k, v), first, width), cut(part, first, width, -1)
-        return _block(product, *arrays, None if rng is None else partial(draw, rng), settings, (start, first))
+        (keys, values), part = cut((k, v), first, width), cut(part, first, width, -1)
+        drawn = None if rng is None else partial(draw, rng)
+        return _block(product, queries, keys, values, part, drawn, settings, (start, first))
 
     by_query = jax.tree.map(lambda x: None if x.shape[-2] == 1 else stacked(x, rows), masks)
     return unstacked(lax.map(step, (stacked(q, rows), by_query, jnp.arange(0, q.shape[-2], rows))), length)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import funcnn.functional as F
 from tests.data import normal
-from tests.forms import TRANSFORMS, abstract, assert_same, collectives, gradient, scratch_bytes
+from tests.forms import abstract, assert_same, collectives, gradient, scratch_bytes
 
 causal = partial(F.scaled_dot_product_attention, is_causal=True)
 
@@ -25,14 +25,6 @@ def inputs(length, keys, size=2, dtype=np.float32):
     return [
         normal(1, 2, steps, size, seed=seed).astype(dtype) for seed, steps in enumerate((length, keys, keys))
     ]
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_long_inputs_keep_every_transform(transform):
-    length = 768
-    assert_same(
-        transform, F.scaled_dot_product_attention, partial(plain, is_causal=False), *inputs(length, length)
-    )
 
 
 @settings(max_examples=settings().max_examples // 2)

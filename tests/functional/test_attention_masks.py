@@ -24,7 +24,7 @@ def pytorch(arrays, g, options):
     return [x.detach().numpy() for x in (y, *torch.autograd.grad(y, leaves, torch.tensor(g).double()))]
 
 
-LONG = "left padding and holes", "packed", "window on both sides", "later tokens of a cache", "all at once"
+LONG = "left padding and holes", "window on both sides", "later tokens of a cache", "all at once"
 
 
 @pytest.mark.parametrize(

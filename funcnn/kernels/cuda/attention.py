@@ -150,7 +150,7 @@ def _either(settings: Settings, q: Array, k: Array, masks: Masks, whole: Any, ti
     if masks.mask is not None:
         conditions.append((masks.mask[..., 1:] <= masks.mask[..., :-1]).all())
     if masks.query_ids is not None:
-        conditions += [(ids == masks.query_ids[:, :, :1]).all() for ids in (masks.query_ids, masks.key_ids)]
+        conditions += [jnp.all(ids == masks.query_ids[:, :, :1]) for ids in (masks.query_ids, masks.key_ids)]
     return lax.cond(jnp.stack(conditions).all(), whole, tiled) if conditions else whole()
 
 
