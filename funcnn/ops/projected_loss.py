@@ -3,16 +3,20 @@
 import dataclasses
 import math
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from funcnn.core.precision import accumulator
+from funcnn.ops._steps import merged
 from funcnn.ops.chunks import map_rows, sum_rows
+from funcnn.ops.dispatch import kernel
 from funcnn.ops.linear import linear
 from funcnn.ops.loss import cross_entropies
 
@@ -58,6 +62,25 @@ def _standing_for(values: Array, wide: Array) -> Array:
 @_standing_for.defjvp
 def _standing_for_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     return _standing_for(*primals), tangents[1].astype(primals[0].dtype)
+
+
+@kernel
+def together(arrays: list[Array]) -> list[Array]:
+    """The arrays. A form may finish all their gradients before any is used."""
+    return arrays
+
+
+@jax.custom_jvp
+def _trained_together(arrays: list[Array]) -> list[Array]:
+    """`together` for the arrays that have a gradient. A frozen matrix must not gain one."""
+    return arrays
+
+
+@partial(_trained_together.defjvp, symbolic_zeros=True)
+def _trained_together_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
+    moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
+    _, slopes = jax.jvp(together, *([list(compress(side[0], moving))] for side in (primals, tangents)))
+    return _trained_together(*primals), merged(moving, slopes, tangents[0])
 
 
 @partial(jax.jit, static_argnames=("logits", "ignore_index", "smoothing", "summed", "split"))
@@ -116,6 +139,8 @@ def projected_cross_entropies(
         spec = PartitionSpec(split.spec[0], *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
         return lax.with_sharding_constraint(x, split.update(spec=spec))
 
+    arrays, tree = jax.tree.flatten((shared, rows))
+    shared, rows = tree.unflatten(_trained_together(arrays))
     # With a copy of the matrix for each device's rows, it is gathered before the loop and its gradient is summed
     # after it. The other dimensions are left to XLA, so a vocabulary that another axis splits stays split.
     even = len(x) - len(x) % ways

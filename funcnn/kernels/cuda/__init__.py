@@ -1,3 +1,3 @@
 """Forms for NVIDIA GPUs."""
 
-from funcnn.kernels.cuda import attention, wide  # noqa: F401
+from funcnn.kernels.cuda import attention, loss, wide  # noqa: F401
