@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint docs bench
+.PHONY: run test lint docs bench gpu-compile
 
 run: .venv/examples.installed
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,15 @@ docs: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# XLA's GPU compiler has an environment of its own, because JAX looks for a GPU wherever it is installed.
+gpu-compile: .venv-gpu/installed
+	JAX_PLATFORMS=cpu .venv-gpu/bin/python -m pytest -q tests/gpu_compiler $(ARGS)
+
+.venv-gpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --editable ".[gpu-compiler,test]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

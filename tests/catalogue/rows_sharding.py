@@ -4,9 +4,13 @@ from funcnn.sharding import ColumnParallelLinear, RowParallelLinear, VocabParall
 from tests.catalogue.row import Row
 from tests.data import normal
 
-MESH = mesh(model=2)
-ROWS = [
-    Row(ColumnParallelLinear(3, 6, mesh=MESH, parts=(4, 2)), normal(2, 3)),
-    Row(RowParallelLinear(4, 3, mesh=MESH), normal(2, 4)),
-    Row(VocabParallelEmbedding(70, 3, mesh=MESH), np.array([[1, 69], [0, 1]])),
-]
+
+def rows_on(mesh):
+    return [
+        Row(ColumnParallelLinear(3, 6, mesh=mesh, parts=(4, 2)), normal(2, 3)),
+        Row(RowParallelLinear(4, 3, mesh=mesh), normal(2, 4)),
+        Row(VocabParallelEmbedding(70, 3, mesh=mesh), np.array([[1, 69], [0, 1]])),
+    ]
+
+
+ROWS = rows_on(mesh(model=2))
