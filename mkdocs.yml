@@ -10,6 +10,7 @@ nav:
   - attention.md
   - training.md
   - sharding.md
+  - accelerators.md
   - checkpoints.md
   - fp8.md
   - pretrained.md
