@@ -27,11 +27,16 @@ class CausalAttend(Module):
     """
 
     def __init__(
-        self, dropout: float, scale: float | None = None, window: int | None = None, divisor: int = 1
+        self,
+        dropout: float,
+        scale: float | None = None,
+        window: int | None = None,
+        divisor: int = 1,
+        softcap: float | None = None,
     ) -> None:
         if window is not None and window <= 0:
             raise ValueError(f"expected a positive sliding window or none, got {window}.")
-        self.attend = Attend(dropout, scale)
+        self.attend = Attend(dropout, scale, softcap)
         self.window: Any = window
         self.divisor: Any = divisor
 

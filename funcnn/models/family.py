@@ -144,11 +144,12 @@ def merge_heads(x: Array) -> Array:
 class Attend(Module):
     """`F.scaled_dot_product_attention` on `(batch, heads, length, width)`, with dropout while training."""
 
-    def __init__(self, dropout: float, scale: float | None = None) -> None:
+    def __init__(self, dropout: float, scale: float | None = None, softcap: float | None = None) -> None:
         if not 0 <= dropout <= 1:
             raise ValueError(f"expected an attention dropout between 0 and 1, got {dropout}.")
         self.dropout = dropout
         self.scale = scale
+        self.softcap = softcap
 
     def forward(self, q: Array, k: Array, v: Array, mask: Array | None, is_causal: bool = False) -> Array:
         return merge_heads(self.prepared(q, k, v, mask)(is_causal=is_causal))
@@ -168,6 +169,7 @@ class Attend(Module):
             scale=self.scale,
             enable_gqa=grouped,
             rng=rng,
+            softcap=self.softcap,
         )
 
 
