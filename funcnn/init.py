@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, ParamSpec
+from typing import Any, Literal, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -124,7 +124,8 @@ def _maker(function: Callable[_P, Initializer]) -> Callable[_P, Initializer]:
 
     @functools.wraps(function)
     def checked(*args: _P.args, **kwargs: _P.kwargs) -> Initializer:
-        if args and (isinstance(args[0], Leaf) or (function.__name__ != "constant" and np.ndim(args[0]))):
+        first: Any = args[0] if args else 0
+        if isinstance(first, Leaf) or (function.__name__ != "constant" and np.ndim(first)):
             raise TypeError(
                 f"fn.init.{function.__name__} takes no weight: it makes an initialiser and changes nothing. Write "
                 f"layer = layer.with_(weight=layer.weight.with_(init=fn.init.{function.__name__}(...)))."

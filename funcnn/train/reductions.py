@@ -68,9 +68,9 @@ class Reductions:
     ) -> None:
         self._micro, self._whole = (Trace(function, args, rng, batch) for batch in (micro, whole))
         self._shares = shares
-        self._metrics: Any = jax.tree.structure(self._micro.results[0])
-        self._rest: Any = jax.tree.structure(self._micro.results[1])
-        if jax.tree.structure(self._whole.results[0]) != self._metrics:
+        structures: list[Any] = [jax.tree.structure(tree) for tree in self._micro.results]
+        self._metrics, self._rest = structures
+        if self._metrics != jax.tree.structure(self._whole.results[0]):
             raise ValueError("accumulate needs the same metrics for a microbatch as for the whole batch.")
         self._outputs = self._whole.outputs[: self._metrics.num_leaves]
         twins = Twins(self._micro, self._whole, zip(self._micro.outputs, self._outputs, strict=False))

@@ -29,7 +29,7 @@ class Trace:
         self.outputs = self._inline(self.jaxpr, {var: var for var in [*self.consts, *self.jaxpr.invars]})
         self.makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
 
-        *own, key, rows = jax.tree.structure((*args, rng, batch)).unflatten(self.jaxpr.invars)
+        *own, key, rows = jax.tree.unflatten(jax.tree.structure((*args, rng, batch)), self.jaxpr.invars)
         self.batch, keys = jax.tree.leaves(rows), jax.tree.leaves(key)
         frozen = [var for var, value in self.consts.items() if isinstance(value, jax.core.Tracer)]
         self.from_batch = self.downstream(filter(shape_of, self.batch))
