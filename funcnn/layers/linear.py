@@ -10,7 +10,9 @@ from jax.typing import DTypeLike
 import funcnn.functional as F
 from funcnn import init
 from funcnn.core import Module, Param, stored
+from funcnn.core.module import scope_of
 from funcnn.core.precision import product_operands
+from funcnn.core.split import keep_batch_split
 from funcnn.layers.layouts import AxisLayout, Fused, Padded, laid_out
 from funcnn.ops.projected_loss import Projection
 
@@ -46,7 +48,9 @@ class Linear(Module):
         if layout is None:
             # Not `self.weight`, which FP8Linear rounds for the parents that read it.
             weight = vars(self)["weight"]._load(stored(self, "weight"))
-            return self._affine(input, weight.T if self.transposed else weight, self.bias)
+            output = self._affine(input, weight.T if self.transposed else weight, self.bias)
+            # FSDP splits a Scan's weights by their outputs, and XLA would pass that on in place of the batch's split.
+            return keep_batch_split(output) if scope_of(self).layer else output
         weight = layout.arrange(laid_out(self, "weight"))
         bias = (
             None if vars(self)["bias"] is None else self._arranged_bias(dataclasses.replace(layout, axis=0))

@@ -34,7 +34,7 @@ class Plan:
 
     A leaf is placed by its first matching rule, else as its `Param` asks (see `parallelize`), else it is
     replicated. `fsdp` then splits a free dimension of each parameter: the second (a `Linear`'s input
-    features) if it divides, else the largest that does. A matrix in a `Scan` prefers its first.
+    features) if it divides, else the largest that does. A `Linear` in a `Scan` prefers its first.
 
     Args:
         mesh: The devices. Arrays get Auto axes, those of `plan.mesh`, or under `jax.set_mesh` the context's.
@@ -117,7 +117,8 @@ class Plan:
             )
         shape = slot.shape[len(slot.stack) :]
         # XLA gathers along an array's major dimension. For any other it keeps a transposed copy of a whole stack.
-        preferred = 0 if slot.stack and len(shape) == 2 else 1 + len(shape) - len(leaf.shape)
+        stacked = slot.stack and len(shape) == 2 and slot.name.rpartition(".")[2] == "weight"
+        preferred = 0 if stacked else 1 + len(shape) - len(leaf.shape)
         spec = self._complete(slot.name, shape, spec, slot.is_param, preferred)
         if isinstance(leaf.layout, Fused):
             ways = axis_size(self.mesh, spec[leaf.layout.axis + 1], slot.name)

@@ -174,3 +174,19 @@ def test_convolutions_on_a_split_batch_equal_one_device_and_exchange_only_weight
     assert actual[1].sharding.spec == P("data")
     assert list(traffic) == ["all-reduce"]
     assert traffic["all-reduce"].bytes <= 4 * sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+
+
+def test_fsdp_leaves_the_activations_of_a_scan_where_they_are():
+    class Gated(fn.Module):
+        def __init__(self):
+            self.gate_up, self.down = fn.Linear(64, 256), fn.Linear(128, 64)
+
+        def forward(self, x):
+            gate, up = jnp.split(self.gate_up(x), 2, -1)
+            return self.down(gate * up)
+
+    model, plan, opt = fn.Scan(Gated(), 2), Plan(mesh(data=8), fsdp="data"), fn.optim.sgd(0.1)
+    run = fn.TrainState.create(plan.shard(jax.eval_shape(model.init, KEY), model), opt)
+    step = fn.train_step(model, lambda model, x: model(x).sum(), opt)
+    moved = fn.sharding.estimate(step, run, plan.shard_batch(jax.ShapeDtypeStruct((8, 64), jnp.float32)))
+    assert set(moved.collectives) == {"all-gather", "all-reduce"}
