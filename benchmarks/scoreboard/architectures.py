@@ -19,14 +19,40 @@ import subprocess
 import sys
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 from benchmarks.scoreboard import QUICK_COMPILE, trace_quickly
 
 RESULTS = Path("build/architectures.jsonl")
 PAGE = Path("docs/scoreboard-architectures.md")
-CPU_SECONDS = 60
+CPU_SECONDS = 30
 VERDICTS = ("right", "refused", "wrong", "unbuilt")
+LIBRARIES = ("transformers", "torch", "jax")
+
+TEXT = """# Scoreboard: architectures
+
+`python -m benchmarks.scoreboard.architectures` writes this page. It takes the {types} types of `AutoModel` in
+transformers {transformers}, builds each tiny and random, and runs it through `fn.interop.from_torch`, under `jax.jit`
+with JAX {jax} on a CPU, against PyTorch {torch}.
+
+| Types built | Right | Refused | Silently wrong |
+|---|---|---|---|
+| {built} | {right} ({share:.1%}) | {refused} | {wrong} |
+
+## What is counted
+
+- **The model** is the base model, without a head, and mostly with one or two layers. Its sizes and inputs are guessed
+  from their names, and it gets the first guess that runs in PyTorch. A text batch has padding. The text has no image
+  or audio tokens, so a model that needs them is tried on text alone.
+- **Right** means that in evaluation every output and buffer is within 1e-4 of PyTorch's, and every parameter's gradient
+  under random cotangents within 1e-3, as a relative distance. The model must also trace in training, if it runs so in
+  PyTorch. It runs on funcnn's reference kernels.
+- **Refused** means that it raised an error. Shapes that depend on values count here, although they work
+  without `jax.jit`.
+- **Not built** means that no guess runs in PyTorch, or that PyTorch's own results are random or not finite. These types
+  are not counted.
+"""
 
 
 def judge(model_type):
@@ -38,7 +64,7 @@ def judge(model_type):
     from benchmarks.scoreboard import check, tiny
 
     try:
-        module, inputs = tiny.build(model_type)
+        module, inputs = tiny.build(model_type, shallow=True)
         reference = check.expected(copy.deepcopy(module), (), inputs)
         if not reference[1] or not all(t.isfinite().all() for t in reference[2].values()):
             return "unbuilt", "PyTorch gives no finite gradient"
@@ -76,6 +102,11 @@ def read():
     return {row["type"]: row for row in rows}
 
 
+def shuffled(name):
+    """An order in which an unfinished run is a fair sample."""
+    return zlib.crc32(name.encode())
+
+
 def record(model_type, verdict, reason, seconds=0.0):
     with RESULTS.open("a") as file:
         print(
@@ -85,12 +116,9 @@ def record(model_type, verdict, reason, seconds=0.0):
 
 
 def work(types):
-    """Judges some types. Each is recorded as refused first, which stands if it ends the process."""
+    """Judges some types. Each is recorded as refused first, which stands if it, or the timer, ends the process."""
     import jax
     import transformers
-
-    def too_slow(*_):
-        raise TimeoutError(f"more than {CPU_SECONDS} s")
 
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -98,9 +126,8 @@ def work(types):
     # Many types are the same program.
     jax.config.update("jax_compilation_cache_dir", ".jax_cache/architectures")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    signal.signal(signal.SIGPROF, too_slow)
     for model_type in types:
-        record(model_type, "refused", "the process ended")
+        record(model_type, "refused", f"the process ended, or took more than {CPU_SECONDS} s")
         start = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         verdict, reason = judge(model_type)
@@ -113,33 +140,28 @@ def work(types):
 
 
 def publish(rows):
-    counts = collections.Counter(row["verdict"] for row in rows.values())
-    built = len(rows) - counts["unbuilt"]
-    text = [
-        "# Scoreboard: architectures\n",
-        f"`python -m benchmarks.scoreboard.architectures` wrote this page, with transformers "
-        f"{importlib.metadata.version('transformers')}. It builds the base model of each type tiny and random, and "
-        "compares outputs and gradients in evaluation, under `jax.jit`, with PyTorch's. The model must also "
-        "trace in training.\n",
-        f"Of {built} types that it can build, {counts['right']} are right ({counts['right'] / built:.1%}), "
-        f"{counts['refused']} are refused with an error, and {counts['wrong']} are silently wrong.\n",
-    ]
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    groups = collections.defaultdict(list)
+    for name in sorted(MODEL_MAPPING_NAMES):
+        groups[rows[name]["verdict"] if name in rows else "waiting"].append(name)
+    counts = {verdict: len(groups[verdict]) for verdict in VERDICTS}
+    built = counts["right"] + counts["refused"] + counts["wrong"]
+    versions = {name: importlib.metadata.version(name).partition("+")[0] for name in LIBRARIES}
+    share = counts["right"] / built
+    text = [TEXT.format(**counts, **versions, types=len(MODEL_MAPPING_NAMES), built=built, share=share)]
     for verdict, title in (("wrong", "Silently wrong"), ("refused", "Refused")):
-        if counts[verdict]:
+        if groups[verdict]:
             text += [f"## {title}\n", "| Type | Why |", "|---|---|"]
-            chosen = sorted((name, row["reason"]) for name, row in rows.items() if row["verdict"] == verdict)
-            text += [f"| {name} | {reason.replace('|', '&#124;')} |" for name, reason in chosen] + [""]
-    notes = {
-        "right": "## Right\n",
-        "unbuilt": "## Not tried\n\nThe guessed configuration or inputs fail in PyTorch, or its results are random.\n",
-    }
-    for verdict, note in notes.items():
-        text += [
-            note,
-            ", ".join(sorted(name for name, row in rows.items() if row["verdict"] == verdict)) + "\n",
-        ]
+            text += [
+                f"| {name} | {rows[name]['reason'].replace('|', '&#124;')} |" for name in groups[verdict]
+            ]
+            text.append("")
+    for verdict, title in (("right", "Right"), ("unbuilt", "Not built"), ("waiting", "Not run")):
+        if groups[verdict]:
+            text += [f"## {title} ({len(groups[verdict])})\n", ", ".join(groups[verdict]) + "\n"]
     PAGE.write_text("\n".join(text))
-    print(dict(counts))
+    print(counts)
 
 
 def main(arguments=None):
@@ -156,7 +178,7 @@ def main(arguments=None):
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
     rows = read()
-    waiting = options.types or [name for name in sorted(MODEL_MAPPING_NAMES) if name not in rows]
+    waiting = options.types or sorted(MODEL_MAPPING_NAMES.keys() - rows.keys(), key=shuffled)
     waiting += [name for name, row in rows.items() if row["verdict"] in options.again]
     RESULTS.write_text("".join(json.dumps(row) + "\n" for name, row in rows.items() if name not in waiting))
     environment = os.environ | {"XLA_FLAGS": QUICK_COMPILE, "HF_HUB_OFFLINE": "1"}

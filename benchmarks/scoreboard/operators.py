@@ -40,7 +40,8 @@ with JAX {jax} on a CPU. Every tensor of a sample is traced.
   not contiguous, are not tried.
 - **Right** means that every sample gave PyTorch's shapes, dtypes (32 bits for 64), outputs, and gradients under
   random cotangents. Integers must be equal. Other values have an `rtol` and `atol` of {tolerance}, as PyTorch's tests
-  have between two devices; {close} of the right operators would also pass at a tenth of that.
+  have between two devices; {close} of the right operators would also pass at a tenth of that. A sample
+  that misses is also right if it matches PyTorch's run in float64. That decides: {rounded}.
 - **Refused** means that at least one sample raised an error, and none was wrong. It includes operators whose shapes
   depend on values, although most of those work without `jax.jit`. It also includes an int64 result that does not fit
   in 32 bits: that raises without `jax.jit` and in a training step, but under a bare `jax.jit` only floating-point
@@ -86,6 +87,7 @@ def publish(rows, tolerance):
             total=sum(map(tried, rows)),
             matched=sum(row["right"] for row in rows),
             tolerance=tolerance,
+            rounded=", ".join(f"`{row['name']}`" for row in groups["right"] if row.get("rounded")) or "none",
             close=sum(row["distance"] <= tolerance / 10 for row in groups["right"]),
         )
     ]

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -92,17 +92,27 @@ def reference(op, label, sample):
     outputs, prepared = module(*inputs)
     fixed = torch.equal(before, torch.get_rng_state()) and op.name not in UNINITIALISED
     cotangents = {i: torch.randn(t.shape, dtype=t.dtype) for i, t in enumerate(prepared) if t.requires_grad}
+    return Case(label, module, inputs, outputs, cotangents, gradients_of(inputs, prepared, cotangents), fixed)
+
+
+def gradients_of(inputs, prepared, cotangents):
+    if not cotangents:
+        return {}
     wanted = [i for i, tensor in enumerate(inputs) if tensor.requires_grad]
-    gradients = {}
-    if cotangents:
-        found = torch.autograd.grad(
-            [prepared[i] for i in cotangents],
-            [inputs[i] for i in wanted],
-            list(cotangents.values()),
-            materialize_grads=True,
-        )
-        gradients = dict(zip(wanted, found, strict=True))
-    return Case(label, module, inputs, outputs, cotangents, gradients, fixed)
+    found = torch.autograd.grad(
+        [prepared[i] for i in cotangents],
+        [inputs[i] for i in wanted],
+        [cotangent.to(prepared[i].dtype) for i, cotangent in cotangents.items()],
+        materialize_grads=True,
+    )
+    return dict(zip(wanted, found, strict=True))
+
+
+def in_float64(case):
+    """The same case without PyTorch's own rounding."""
+    inputs = [tensor.double() if tensor.dtype == torch.float32 else tensor for tensor in case.inputs]
+    outputs, prepared = case.module(*inputs)
+    return replace(case, outputs=outputs, gradients=gradients_of(inputs, prepared, case.cotangents))
 
 
 def arguments(case):
@@ -203,5 +213,10 @@ def score(op, count):
             record["distance"] = max(record["distance"], distance(case, results))
             record["right" if case.fixed else "unfixed"] += 1
         except Wrong as error:
-            record["wrong"].append(f"{case.label}: {error}")
+            try:
+                record["distance"] = max(record["distance"], distance(in_float64(case), results))
+                record["right"] += 1
+                record["rounded"] = True
+            except (Wrong, RuntimeError):
+                record["wrong"].append(f"{case.label}: {error}")
     return record

@@ -12,12 +12,16 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 MOST_PARAMETERS = 6_000_000
 BATCH, LENGTH, VOCABULARY = 2, 12, 96
 
+LAYERS = r"(num|n)_(\w+_)?(layers?|blocks)|\w*(coder|hidden)_layers|depth"
+# Fields that make one layer differ from the next.
+VARYING = (
+    r".*(dense|_period|_every|pattern|_interval|_freq|layer_indices|_layer_ids|block_types|attention_types).*"
+)
 # The first pattern that matches a field's name gives its largest value.
 SIZES = {
     r".*vocab_size.*": VOCABULARY,
     r"(num|n)_(\w+_)?(key_value|kv)_heads|.*(num|n)_(\w+_)?heads?|.*attention_heads": 2,
     r".*(head_dim|head_size)|d_head|d_kv|kv_channels|dim_head": 16,
-    r"(num|n)_(\w+_)?(layers?|blocks)|\w*(coder|hidden)_layers|depth": 2,
     r".*experts_per_tok\w*|moe_topk|moe_k|top_k_experts": 2,
     r".*(num|n)_(local_|routed_)?experts": 4,
     r"num_groups": 2,
@@ -52,24 +56,42 @@ BACKBONE = {
 }
 LISTS = {
     r"hidden_sizes|conv_dim|embed_dims?": 32,
-    r"depths?|layers_per_block": 1,
+    r"depths?|layers_per_block|block_sizes|stage_num_blocks": 1,
     r"num_(attention_)?heads": 2,
 }
 
 # What no name gives away.
 EFFICIENTNET = {"width_coefficient": 0.025, "depth_coefficient": 0.2, "hidden_dim": 32, "image_size": 64}
-FIELDS = {"efficientnet": EFFICIENTNET, "align_vision_model": EFFICIENTNET}
+FIELDS = {
+    "efficientnet": EFFICIENTNET,
+    "align_vision_model": EFFICIENTNET,
+    "mamba2": {"num_heads": 4},
+    "rwkv": {"use_cache": False},
+    "big_bird": {"attention_type": "original_full"},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "attention_head_size": 16},
+    "mobilebert": {"intra_bottleneck_size": 32, "true_hidden_size": 32, "num_feedforward_networks": 2},
+    "encodec": {"num_filters": 4, "codebook_size": 16, "codebook_dim": 32, "upsampling_ratios": [8, 5]},
+    "esm": {"vocab_size": VOCABULARY, "mask_token_id": 2},
+    "layoutlmv3": {"coordinate_size": 4, "shape_size": 8, "input_size": 64},
+    "pvt": {"image_size": 224},
+    "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+}
 
 
-def build(model_type, head=None, **changes):
-    """`(module, inputs)` for the first guess that runs in PyTorch. Raises the first failure if none does."""
+def build(model_type, head=None, shallow=False, **changes):
+    """`(module, inputs)` for the first guess that runs in PyTorch. Raises the first failure if none does.
+
+    With `shallow`, a stack whose layers are all alike gets one and not two.
+    """
     name = head or MODEL_MAPPING_NAMES[model_type]
     cls = getattr(transformers, name if isinstance(name, str) else name[0])
     failures = []
-    for keep in ((), ("head",), ("layer", "depth"), ("hidden_sizes", "heads", "head_dim", "vocab")):
+    keeps = [(), ("head",), ("layer", "depth", "image"), ("hidden_sizes", "heads", "head_dim", "vocab")]
+    for keep, depth in [((), 1)] * shallow + [(keep, 2) for keep in keeps]:
         try:
             default = transformers.CONFIG_MAPPING[model_type]()
-            config = type(default)(**shrunk(default, keep) | changes)
+            config = type(default)(**shrunk(default, keep, depth) | changes)
             with torch.device("meta"):
                 count = sum(p.numel() for p in cls(config).parameters())
             if count > MOST_PARAMETERS:
@@ -89,34 +111,47 @@ def build(model_type, head=None, **changes):
     raise failures[0] if failures else ValueError("no input is known")
 
 
-def shrunk(config, keep):
+def shrunk(config, keep, depth):
     """The fields to change. Those whose names hold a word of `keep` stay."""
     changes = {}
     fields = vars(config)
+    layers = getattr(config, "num_hidden_layers", None)
+    lists = {
+        name: value for name, value in fields.items() if isinstance(value, list) and len(value) == layers
+    }
+    if any(re.fullmatch(VARYING, name) for name in fields) or any(
+        v != v[:1] * layers for v in lists.values()
+    ):
+        depth = 2
     for name, value in fields.items():
         if getattr(value, "model_type", None) == "timm_backbone":
             changes[name] = BACKBONE | {"out_indices": list(value.out_indices)}
         elif isinstance(value, transformers.PreTrainedConfig):
             stated = {"model_type": value.model_type} if value.model_type else {}
             with contextlib.suppress(Exception):
-                stated = type(value)(**shrunk(value, keep)).to_dict() | stated
+                stated = type(value)(**shrunk(value, keep, depth)).to_dict() | stated
             changes[name] = stated
         elif any(word in name for word in keep) or isinstance(value, bool):
             continue
         elif isinstance(value, int) and re.fullmatch(r".*_(token_id|token_index|index)", name):
             changes[name] = value if value < VOCABULARY else VOCABULARY - 1 - len(name) % 7
+        elif isinstance(value, int) and re.fullmatch(LAYERS, name):
+            changes[name] = min(value, depth)
         elif isinstance(value, int) and (size := _largest(SIZES, name)):
             changes[name] = min(value, size)
         elif isinstance(value, list | tuple) and (size := _largest(LISTS, name)):
             changes[name] = [min(item, size) for item in value]
     changes |= {name: value for name, value in UNSET.items() if fields.get(name, 0) is None}
-    layers = getattr(config, "num_hidden_layers", None)
-    if layers and layers > 2 and "layer" not in keep:
-        for name, value in fields.items():
-            if isinstance(value, list) and len(value) == layers and name not in changes:
-                changes[name] = [value[0], next((item for item in value if item != value[0]), value[0])]
+    if layers and layers > depth and "layer" not in keep:
+        for name, value in lists.items():
+            other = next((item for item in value if item != value[0]), value[0])
+            changes.setdefault(name, [value[0], other][:depth])
     if isinstance(fields.get("image_size"), int) and isinstance(fields.get("patch_size"), int):
         changes["image_size"] = min(config.image_size, config.patch_size * (16 if "depths" in fields else 4))
+    elif isinstance(fields.get("image_size"), int) and "image" not in keep:
+        changes["image_size"] = min(config.image_size, 64)
+    if {"conv_dim", "conv_kernel", "conv_stride"} <= fields.keys():
+        changes |= {"conv_dim": [32, 32], "conv_kernel": [10, 8], "conv_stride": [10, 8]}
     return changes | FIELDS.get(config.model_type, {})
 
 
@@ -163,6 +198,10 @@ def guesses(module):
         {"input_features": torch.randn(BATCH, 48, 2 * bins)},
     ]
     decoder = {"decoder_input_ids": ids[:, :7]}
+    if "noise" in names and hasattr(config, "mask_ratio"):
+        others[0]["noise"] = torch.rand(
+            BATCH, (size[0] // config.patch_size) * (size[1] // config.patch_size)
+        )
     for inputs in [*(text | other for other in others), text | boxes, text, {"input_ids": ids}, *others]:
         if inputs.keys() <= names.keys():
             yield inputs | (decoder if "decoder_input_ids" in names else {})

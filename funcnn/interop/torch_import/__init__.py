@@ -5,8 +5,8 @@ A module's own `forward` runs while JAX traces, on tensors that hold JAX's value
 - `convert`, `layers`, `frozen`, `modes`: a PyTorch module becomes a tree of `Imported` modules and funcnn's own layers.
 - `module`, `stand_ins`, `session`, `boundary`, `output`: a call rebuilds the PyTorch objects around the call's arrays.
 - `tensor`, `cells`, `dispatch`, `registry`, `operators/`: each ATen operator becomes JAX operations.
-- `branches`, `number`, `autograd`, `integers`, `hidden_state`, `leftovers`, `hugging_face`: what a plain trace
-  would get wrong.
+- `branches`, `number`, `selection`, `autograd`, `integers`, `hidden_state`, `leftovers`, `hugging_face`:
+  what a plain trace would get wrong.
 
 Only this file, `module`, `output` and `errors` can be imported without PyTorch.
 """

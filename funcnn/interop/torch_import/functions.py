@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from funcnn.interop.torch_import import selection
 from funcnn.interop.torch_import.errors import refusal
 from funcnn.interop.torch_import.number import Number, as_tensors
 from funcnn.interop.torch_import.operators.loss import linear_cross_entropy
@@ -23,9 +24,14 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        special = tensors_in((args, kwargs), Number | selection.Selected)
+        if any(type(each) is selection.Selected for each in special):
+            return selection.apply(function, args, kwargs)
+        if (selected := selection.select(function, args, kwargs)) is not NotImplemented:
+            return selected
         if function is torch.Tensor.item and _is_unknown_number(args[0]):
             return Number(args[0])
-        if tensors_in((args, kwargs), Number):
+        if special:
             if function in _CONSTRUCTORS and type(args[0]) is Number:
                 return args[0].tensor.clone().to(kwargs.get("dtype"))
             args, kwargs = as_tensors((args, kwargs))

@@ -32,6 +32,11 @@ def prepare(stand_in: torch.nn.Module) -> None:
     config = getattr(own.get("config"), "__dict__", {})
     if "_is_expert_parallel" in own:
         config["_experts_implementation_internal"] = "grouped_mm"
+    if "layers_are_rescaled" in own:
+        # RWKV halves its later weights in place for evaluation, against overflow in float16. Its norms undo that.
+        is_halved = own["layers_are_rescaled"] and len(stand_in.blocks) > config["rescale_every"]
+        config["rescale_every"] *= is_halved
+        own["layers_are_rescaled"] = is_halved or not stand_in.training
     attention = config.get("_attn_implementation_internal") or ""
     if "flash" in attention or "flex" in attention:
         config["_attn_implementation_internal"] = "sdpa"

@@ -30,6 +30,7 @@ from funcnn.interop.torch_import.dispatch import tracing
 from funcnn.interop.torch_import.dtypes import jax_dtype, torch_dtype
 from funcnn.interop.torch_import.errors import refusal, uncaught
 from funcnn.interop.torch_import.module import Handoff, Imported
+from funcnn.interop.torch_import.selection import Selected
 from funcnn.interop.torch_import.stand_ins import Part, StandIns, bound
 
 # These return their input or a view of it, which a later write must reach. PyTorch's own forward runs.
@@ -194,6 +195,13 @@ class Session(StandIns):
         """Calls one of funcnn's own modules, on arrays. A layer that forward has changed runs as PyTorch's."""
         if self.call.skip is not None:
             return hugging_face.skippable(self.call, part, partial(self._leave, part), args, kwargs)
+        if (
+            isinstance(part.stand_in, torch.nn.Linear)
+            and args
+            and type(args[0]) is Selected
+            and args[0].ndim > 1
+        ):
+            return args[0].like(self._leave(part, args[0].rows))
         if part.is_changed() or any(map(_has_no_array, args)):
             if isinstance(part.module, Wrapper) or part.blueprint is None:
                 raise refusal(
@@ -223,9 +231,9 @@ class Session(StandIns):
 
 
 def _has_no_array(value: Any) -> bool:
-    """Whether this is a packed sequence, or a tensor inside `torch.vmap`."""
+    """Whether this is a packed sequence, a selection, or a tensor inside `torch.vmap`."""
     is_mapped = isinstance(value, torch.Tensor) and torch._C._functorch.is_batchedtensor(value)
-    return is_mapped or isinstance(value, PackedSequence)
+    return is_mapped or isinstance(value, PackedSequence | Selected)
 
 
 def _uncaptured(module: Module) -> tuple[Module, bool]:

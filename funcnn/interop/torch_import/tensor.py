@@ -84,6 +84,8 @@ class Traced(torch.Tensor):
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
+        if new is self:  # `module.to` with nothing to do
+            return
         if (new.shape, new.dtype) != (self.shape, self.dtype):
             raise refusal("forward gives a tensor's `data` another shape or dtype.", "Make a new tensor.")
         self.detach().copy_(new)

@@ -202,6 +202,12 @@ def a_layer_changed_by_forward(self, x):
 
 
 @case
+def a_layer_moved_to_where_it_is(self, x):
+    self.fc = self.fc.to(x.device, torch.float32)
+    return self.fc(x)
+
+
+@case
 def checkpoint(self, x):
     return torch.utils.checkpoint.checkpoint(self.fc, self.fc(x), use_reentrant=False)
 

@@ -54,6 +54,18 @@ def test_a_training_step_gives_pytorchs_outputs_and_gradients(model_type):
     assert trained[0].shape == outputs[next(iter(outputs))].shape
 
 
+@pytest.mark.parametrize(
+    ("model_type", "head", "labels"),
+    [
+        ("deberta-v2", "DebertaV2ForSequenceClassification", [1, -1]),
+        ("wav2vec2", "Wav2Vec2ForCTC", [[3, 4, -100], [5, -100, -100]]),
+    ],
+)
+def test_a_head_whose_loss_selects_its_labels(model_type, head, labels):
+    module, inputs = tiny.build(model_type, head, **SMALLER[model_type])
+    check(module, **inputs, labels=torch.tensor(labels))
+
+
 def test_a_unet_equals_pytorch():
     diffusers = pytest.importorskip("diffusers")
     torch.manual_seed(0)

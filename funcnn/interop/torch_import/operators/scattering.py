@@ -20,6 +20,7 @@ from funcnn.interop.torch_import.operators.indexing import (
     positions,
 )
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
+from funcnn.interop.torch_import.tensor import concrete
 
 Key = tuple[Any, ...]
 
@@ -101,6 +102,11 @@ def checked_put(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool)
             values = values.reshape(values.shape[leading:]).to(x.dtype)
             mask = mask.bool().reshape((*mask.shape, *[1] * rest))
             return torch.where(mask, x + values if accumulate else values, x)
+        if not skipped and leading == 1 and concrete(mask) is None:
+            # There must be as many chosen places as rows of values.
+            torch._check_tensor_all(mask.bool().sum() == len(values))
+            places = torch.nonzero_static(mask, size=len(values), fill_value=0)
+            return aten.index_put(x, places.unbind(1), values, accumulate)
     return aten.index_put(x, positions(x, indices), values, accumulate)
 
 
