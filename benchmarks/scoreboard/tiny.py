@@ -67,7 +67,6 @@ FIELDS = {
     "align_vision_model": EFFICIENTNET,
     "mamba2": {"num_heads": 4},
     "rwkv": {"use_cache": False},
-    "big_bird": {"attention_type": "original_full"},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "attention_head_size": 16},
     "mobilebert": {"intra_bottleneck_size": 32, "true_hidden_size": 32, "num_feedforward_networks": 2},
     "encodec": {"num_filters": 4, "codebook_size": 16, "codebook_dim": 32, "upsampling_ratios": [8, 5]},

@@ -109,6 +109,10 @@ class Traced(torch.Tensor):
 
 def wrap(array: Array, *, from_input: bool = True) -> Traced:
     """A tensor with the value of an array."""
+    if any(map(jax.export.is_symbolic_dim, array.shape)):
+        raise refusal(
+            f"PyTorch code cannot run on the symbolic shape {array.shape}.", "Export each size.", ""
+        )
     spec = Spec.dense(array.shape, torch_dtype(array.dtype))
     return Traced(Cell(array, spec.strides, from_input), spec, torch.is_grad_enabled())
 

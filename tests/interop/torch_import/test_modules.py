@@ -205,6 +205,8 @@ def test_objects_come_out_as_pytrees_and_go_back_in():
     assert out.label == "done" and out.extra is None and out[0] is out["value"] is out.value
     np.testing.assert_allclose(out.value, module(module(data())).value.detach(), atol=1e-6)
     exported = jax.export.export(call)(jax.ShapeDtypeStruct((3, 4), jnp.float32))
+    with pytest.raises(fn.interop.TracingError, match="symbolic shape"):
+        jax.export.export(call)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4"), jnp.float32))
     pytest.importorskip("flatbuffers")
     again = jax.export.deserialize(exported.serialize()).call(data().numpy())
     assert again.label == "done" and (again.value == call(data().numpy()).value).all()
