@@ -26,7 +26,8 @@ from benchmarks.scoreboard import QUICK_COMPILE, trace_quickly
 
 RESULTS = Path("build/architectures.jsonl")
 PAGE = Path("docs/scoreboard-architectures.md")
-CPU_SECONDS = 30
+CPU_SECONDS = 100
+ENDED = "the scoreboard's time limit ended the process, or it crashed"
 VERDICTS = ("right", "refused", "wrong", "unbuilt")
 LIBRARIES = ("transformers", "torch", "jax")
 
@@ -115,7 +116,7 @@ def record(model_type, verdict, reason, seconds=0.0):
         )
 
 
-def work(types):
+def work(types, seconds):
     """Judges some types. Each is recorded as refused first, which stands if it, or the timer, ends the process."""
     import jax
     import transformers
@@ -127,9 +128,9 @@ def work(types):
     jax.config.update("jax_compilation_cache_dir", ".jax_cache/architectures")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     for model_type in types:
-        record(model_type, "refused", f"the process ended, or took more than {CPU_SECONDS} s")
+        record(model_type, "refused", ENDED)
         start = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         verdict, reason = judge(model_type)
         signal.setitimer(signal.ITIMER_PROF, 0)
         record(model_type, verdict, reason, round(time.process_time() - start, 1))
@@ -164,29 +165,37 @@ def publish(rows):
     print(counts)
 
 
+def run(waiting, flags, seconds):
+    """Judges the types anew. A process takes only so many, which bounds its memory."""
+    RESULTS.write_text("".join(json.dumps(row) + "\n" for name, row in read().items() if name not in waiting))
+    environment = os.environ | {"XLA_FLAGS": flags, "HF_HUB_OFFLINE": "1"}
+    while waiting := sorted(set(waiting) - read().keys(), key=waiting.index):
+        worker = [sys.executable, "-m", __spec__.name, "--worker", str(seconds)]
+        subprocess.run([*worker, *waiting[:200]], env=environment)
+        if waiting[0] not in read():
+            raise SystemExit("the worker did not start.")
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("types", nargs="*", help="judge these types again")
     parser.add_argument(
         "--again", nargs="+", default=(), choices=VERDICTS, help="and those with these verdicts"
     )
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     RESULTS.parent.mkdir(exist_ok=True)
     if options.worker:
-        return work(options.types)
+        return work(options.types, options.worker)
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
     rows = read()
     waiting = options.types or sorted(MODEL_MAPPING_NAMES.keys() - rows.keys(), key=shuffled)
     waiting += [name for name, row in rows.items() if row["verdict"] in options.again]
-    RESULTS.write_text("".join(json.dumps(row) + "\n" for name, row in rows.items() if name not in waiting))
-    environment = os.environ | {"XLA_FLAGS": QUICK_COMPILE, "HF_HUB_OFFLINE": "1"}
-    # A process takes only so many types, which bounds its memory.
-    while waiting := sorted(set(waiting) - read().keys(), key=waiting.index):
-        subprocess.run([sys.executable, "-m", __spec__.name, "--worker", *waiting[:120]], env=environment)
-        if waiting[0] not in read():
-            raise SystemExit("the worker did not start.")
+    run(waiting, QUICK_COMPILE, CPU_SECONDS // 5)
+    # The quick compiler is very slow on a few programs, such as unrolled recurrences.
+    ended = [name for name, row in read().items() if name in waiting and row["reason"] == ENDED]
+    run(ended, "--xla_backend_optimization_level=0", CPU_SECONDS)
     publish(read())
 
 

@@ -68,6 +68,9 @@ def check(module, *args, rewrite=None, jit=jax.jit, tolerance=1e-4, reference=No
     step = jit(jax.grad(total, has_aux=True, allow_int=True))
     grads, (out, new_state) = step(params, state, *arrays((args, kwargs, cotangents)))
     close(out, outputs, tolerance, "")
+    # A buffer that is not saved and changes its shape is a cache, which the model does not keep.
+    saved, before = module.state_dict(), dict(module.named_buffers())
+    buffers = {k: t for k, t in buffers.items() if k in saved or (k in before and t.shape == before[k].shape)}
     close(flatten(new_state), buffers, tolerance, "the buffer ")
     close_gradients(flatten(grads), gradients, 10 * tolerance)
     return model, params, state

@@ -39,7 +39,8 @@ with JAX {jax} on a CPU. Every tensor of a sample is traced.
   {total} samples, of which {matched} matched PyTorch's values. Half precision and float64 inputs, and inputs that are
   not contiguous, are not tried.
 - **Right** means that every sample gave PyTorch's shapes, dtypes (32 bits for 64), outputs, and gradients under
-  random cotangents. Integers must be equal. Other values have an `rtol` and `atol` of {tolerance}, as PyTorch's tests
+  random cotangents. Integers must be equal, except that int32's least and greatest stand for int64's.
+  Other values have an `rtol` and `atol` of {tolerance}, as PyTorch's tests
   have between two devices; {close} of the right operators would also pass at a tenth of that. A sample
   that misses is also right if it matches PyTorch's run in float64. That decides: {rounded}.
 - **Refused** means that at least one sample raised an error, and none was wrong. It includes operators whose shapes

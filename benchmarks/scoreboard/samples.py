@@ -153,6 +153,9 @@ def distance(case, results):
         if not case.fixed:
             continue
         exact = wanted.dtype.kind in "biu"
+        if wanted.dtype == np.int64:
+            wide, narrow = np.iinfo(np.int64), np.iinfo(np.int32)
+            wanted = np.select([wanted == wide.min, wanted == wide.max], [narrow.min, narrow.max], wanted)
         wanted, got = (wanted if exact else narrowed(wanted)).astype(complex), got.astype(complex)
         same = (wanted == got) | (np.isnan(wanted) & np.isnan(got))
         gaps = np.where(same, 0, np.inf if exact else np.abs(got - wanted) / (1 + np.abs(wanted)))

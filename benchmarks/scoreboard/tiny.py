@@ -67,13 +67,11 @@ FIELDS = {
     "align_vision_model": EFFICIENTNET,
     "mamba2": {"num_heads": 4},
     "rwkv": {"use_cache": False},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "attention_head_size": 16},
     "mobilebert": {"intra_bottleneck_size": 32, "true_hidden_size": 32, "num_feedforward_networks": 2},
     "encodec": {"num_filters": 4, "codebook_size": 16, "codebook_dim": 32, "upsampling_ratios": [8, 5]},
     "esm": {"vocab_size": VOCABULARY, "mask_token_id": 2},
     "layoutlmv3": {"coordinate_size": 4, "shape_size": 8, "input_size": 64},
-    "pvt": {"image_size": 224},
-    "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16},
+    "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16, "window_size": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
 }
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from funcnn.core import Buffer
 from funcnn.interop.torch_import.context import Call, current, next_key
 from funcnn.interop.torch_import.errors import refusal, user_frame
+from funcnn.interop.torch_import.frozen import Constant
 from funcnn.interop.torch_import.tensor import Traced, array_of, wrap
 
 
@@ -47,6 +49,14 @@ def prepare(stand_in: torch.nn.Module) -> None:
             own[name] = MethodType(
                 FunctionType(method.__code__, namespace, name, method.__defaults__), stand_in
             )
+
+
+def as_setting(stand_in: torch.nn.Module, leaf: Any) -> Traced | None:
+    """A constant for a buffer that is a whole number from the configuration, such as a stride. Shapes depend on it."""
+    if not isinstance(leaf, Buffer) or leaf.persistent or not isinstance(leaf.init, Constant):
+        return None
+    is_setting = leaf.shape == () and leaf.dtype.kind == "i" and _is_theirs(stand_in)
+    return torch.tensor(leaf.init.values().item()) if is_setting else None
 
 
 def is_recomputed(stand_in: torch.nn.Module, buffer: str) -> bool:

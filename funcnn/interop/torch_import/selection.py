@@ -50,7 +50,7 @@ class Selected(Traced):
         tensor = cls(
             Cell(partial(_refuse, "passing it on", line), spec.strides, True), spec, rows.requires_grad
         )
-        vars(tensor).update(rows=rows, count=count, line=line)
+        tensor.rows, tensor.count, tensor.line = rows, count, line
         return tensor
 
     def like(self, result: Any) -> Any:

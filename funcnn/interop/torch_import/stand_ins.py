@@ -118,6 +118,8 @@ class StandIns:
 
     def _tensor(self, part: Part, name: str, leaf: Leaf) -> Traced:
         """The tensor of a parameter or buffer. It is read when it is used, as its module would give it."""
+        if (setting := hugging_face.as_setting(part.stand_in, leaf)) is not None:
+            return setting
         plain = isinstance(part.module, Imported)
         key = id(leaf) if plain or not isinstance(part.module, Wrapper) else (id(leaf), id(part))
         if key not in self.tensors:

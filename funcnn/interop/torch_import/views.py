@@ -13,6 +13,7 @@ from jax import Array
 from funcnn.interop.torch_import.cells import Cell, View, without_gradient
 from funcnn.interop.torch_import.dtypes import jax_dtype
 from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.integers import is_wide
 from funcnn.interop.torch_import.registry import RULES, aten, find
 from funcnn.interop.torch_import.schemas import infer, map_tensors, spelled_out, tensors_in
 from funcnn.interop.torch_import.tensor import Spec, Traced
@@ -85,7 +86,8 @@ def _select(op: Any, rest: Any, kwargs: dict[str, Any], specs: Any, whole: Any) 
         keywords["out"] = map_tensors(
             lambda s: jax.ShapeDtypeStruct(s.shape, jax_dtype(s.dtype)), specs, Spec
         )
-    return jax.tree.leaves(rule.function(*positional, **keywords))
+    with jax.enable_x64(is_wide(whole) or jax.enable_x64.value):
+        return jax.tree.leaves(rule.function(*positional, **keywords))
 
 
 def _strided(spec: Spec, strides: tuple[int, ...], whole: Any) -> list[Any]:

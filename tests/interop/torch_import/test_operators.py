@@ -49,6 +49,11 @@ CASES = {
         SIGNED,
         IDS,
     ),
+    "places in 64-bit products": (
+        lambda n: ((n * 2**40).argmax(1), (n * n).min(0), (n * n).mode().values, (n * 2).diagonal()),
+        SIGNED,
+    ),
+    "hermitian pseudo-inverse": (lambda a: L.pinv(a + 3 * torch.eye(4), hermitian=True), SQUARE),
     "division by zero": (lambda x: (x.detach() // 0.0, x.detach() % 0.0, x % 1.5), TIES),
     "gradients at zero": (
         lambda x: (x.abs(), x.sinc(), x.copysign(-x), x.xlogy(x.detach().abs()), x.sgn()),

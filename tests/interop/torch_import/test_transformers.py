@@ -66,6 +66,16 @@ def test_a_head_whose_loss_selects_its_labels(model_type, head, labels):
     check(module, **inputs, labels=torch.tensor(labels))
 
 
+@pytest.mark.parametrize("model_type", ["encodec", "rwkv"])
+def test_settings_in_buffers_and_rescaled_weights_trace(model_type):
+    module, inputs = tiny.build(model_type, shallow=True)
+    model, params, state = fn.interop.from_torch(module)
+    out = jax.eval_shape(
+        lambda state, inputs: model.apply(params, **inputs, state=state), state, arrays(inputs)
+    )
+    assert out[0].shape == module(**inputs)[0].shape
+
+
 def test_a_unet_equals_pytorch():
     diffusers = pytest.importorskip("diffusers")
     torch.manual_seed(0)

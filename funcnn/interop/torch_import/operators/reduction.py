@@ -12,7 +12,7 @@ from jax.scipy.special import logsumexp
 
 from funcnn import functional as F
 from funcnn.interop.torch_import.operators.bridge import root, widened
-from funcnn.interop.torch_import.operators.sorting import taken
+from funcnn.interop.torch_import.operators.sorting import place, taken
 from funcnn.interop.torch_import.registry import aten, rule
 
 
@@ -46,11 +46,11 @@ def _logical(function: Callable[..., Array], x: Array, dim: Any = None, keepdim:
 
 
 def _place(find: Callable[..., Array], x: Array, dim: int | None, keepdim: bool) -> Array:
-    return find(x, dim if x.ndim else None, keepdims=keepdim)
+    return place(find, x, dim if x.ndim else None, keepdim)
 
 
 def _extreme(find: Callable[..., Array], x: Array, dim: int, keepdim: bool, *, out: Any) -> Any:
-    return taken(x, find(jnp.atleast_1d(x), dim, keepdims=True), dim, out[0].shape)
+    return taken(x, place(find, jnp.atleast_1d(x), dim, True), dim, out[0].shape)
 
 
 rule(aten.any)(partial(_logical, jnp.any))

@@ -81,7 +81,7 @@ def inverse(a: Array, check_errors: bool = False) -> Any:
     return jnp.linalg.inv(a), lu_factor(lax.stop_gradient(a), check_errors=check_errors)[2]
 
 
-rule(aten._linalg_det)(lambda a: (jnp.linalg.det(a), *lu_factor(a)[:2]))
+rule(aten._linalg_det)(lambda a: (jnp.linalg.det(a) if a.size else jnp.ones(a.shape[:-2]), *lu_factor(a)[:2]))
 rule(aten._linalg_slogdet)(lambda a: (*jnp.linalg.slogdet(a), *lu_factor(a)[:2]))
 
 
@@ -98,9 +98,15 @@ def pinv(
         return jnp.zeros(out.shape, out.dtype)
     atol = jnp.asarray(0.0 if atol is None else atol)
     rtol = jnp.where(atol > 0, 0, jnp.finfo(a.dtype).eps * max(a.shape[-2:])) if rtol is None else rtol
-    a = with_gradient_of(a, mirrored(a, upper=False)) if hermitian else a
+    given, a = a, with_gradient_of(a, mirrored(a, upper=False)) if hermitian else a
     largest = jnp.linalg.svd(lax.stop_gradient(a), compute_uv=False)[..., 0]
-    return jnp.linalg.pinv(a, jnp.maximum(rtol, atol / jnp.where(largest == 0, 1, largest)))
+    inverse = jnp.linalg.pinv(a, jnp.maximum(rtol, atol / jnp.where(largest == 0, 1, largest)))
+    if not hermitian:
+        return inverse
+    # PyTorch's gradient also reads the triangle that its result ignores.
+    p, ignored = lax.stop_gradient((inverse, given - a))
+    ph, ah = p.mT.conj(), a.mT.conj()
+    return with_gradient_of(inverse - p @ ph @ ah @ ignored @ p - p @ ignored @ ah @ ph @ p, inverse)
 
 
 @rewrite(aten.linalg_lstsq.default)

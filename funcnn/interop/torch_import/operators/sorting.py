@@ -1,5 +1,6 @@
 """Sorting, order statistics, searching and counting. NaN counts as the largest value."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,15 @@ from funcnn.interop.torch_import.registry import aten, rewrite, rule
 def taken(x: Array, index: Array, dim: int, shape: Any) -> tuple[Array, Array]:
     """Values and their indices. Of equal values only the chosen one gets the gradient."""
     return jnp.take_along_axis(jnp.atleast_1d(x), index, dim).reshape(shape), index.reshape(shape)
+
+
+def place(find: Callable[..., Array], x: Array, dim: int | None, keepdims: bool) -> Array:
+    """`jnp.argmax` or `jnp.argmin`. JAX lowers them without the 64 bits that `integers` turns on for one rule."""
+    if x.dtype.kind != "i":
+        return find(x, dim, keepdims=keepdims)
+    is_extreme = x == (jnp.max if find is jnp.argmax else jnp.min)(x, dim, keepdims=True)
+    with jax.enable_x64(False):
+        return jnp.argmax(is_extreme, dim, keepdims=keepdims)
 
 
 def _order(x: Array, dim: int, descending: bool = False) -> Array:
@@ -79,7 +89,7 @@ def mode(x: Array, dim: int, keepdim: bool, *, out: Any) -> Any:
     ordered, order = sort(lax.stop_gradient(x), dim)
     places = lax.broadcasted_iota(jnp.int32, x.shape, dim % x.ndim)
     starts = lax.cummax(jnp.where(ordered == jnp.roll(ordered, 1, dim), 0, places), dim % x.ndim)
-    longest = jnp.argmax(places - starts, dim, keepdims=True)
+    longest = place(jnp.argmax, places - starts, dim, True)
     return taken(x, jnp.take_along_axis(order, longest, dim), dim, out[0].shape)
 
 
