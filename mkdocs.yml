@@ -19,6 +19,7 @@ nav:
   - performance.md
   - architecture.md
   - reference.md
+  - scoreboard-operators.md
 validation:
   omitted_files: warn
   anchors: warn

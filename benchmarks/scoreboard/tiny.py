@@ -67,6 +67,18 @@ FIELDS = {
     "align_vision_model": EFFICIENTNET,
     "mamba2": {"num_heads": 4},
     "rwkv": {"use_cache": False},
+    "pvt": {"num_encoder_blocks": 4},
+    "hiera": {"num_heads": [1, 2, 2, 2], "embed_dim": 8, "image_size": [64, 64]},
+    "perceiver": {"d_latents": 32, "num_latents": 8, "num_self_attends_per_block": 1},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "zamba2": {
+        "n_mamba_heads": 2,
+        "mamba_headdim": 32,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 32,
+    },
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "mimi": {"num_filters": 4, "codebook_size": 16, "upsample_groups": 32, "num_quantizers": 2},
     "mobilebert": {"intra_bottleneck_size": 32, "true_hidden_size": 32, "num_feedforward_networks": 2},
     "encodec": {"num_filters": 4, "codebook_size": 16, "codebook_dim": 32, "upsampling_ratios": [8, 5]},
     "esm": {"vocab_size": VOCABULARY, "mask_token_id": 2},
@@ -74,6 +86,11 @@ FIELDS = {
     "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16, "window_size": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
 }
+
+ROTARY_SECTIONS = {"glm4v_moe_text": [2, 1, 1]} | dict.fromkeys(
+    ("qwen2_vl_text", "qwen2_5_vl_text", "glm4v_text", "glm_ocr_text", "glm_image_text", "paddleocr_vl_text"),
+    (2, 3, 3),
+)
 
 
 def build(model_type, head=None, shallow=False, **changes):
@@ -149,6 +166,10 @@ def shrunk(config, keep, depth):
         changes["image_size"] = min(config.image_size, 64)
     if {"conv_dim", "conv_kernel", "conv_stride"} <= fields.keys():
         changes |= {"conv_dim": [32, 32], "conv_kernel": [10, 8], "conv_stride": [10, 8]}
+    if config.model_type in ROTARY_SECTIONS:
+        changes["rope_parameters"] = config.rope_parameters | {
+            "mrope_section": ROTARY_SECTIONS[config.model_type]
+        }
     return changes | FIELDS.get(config.model_type, {})
 
 
@@ -193,9 +214,11 @@ def guesses(module):
         {"input_features": torch.randn(BATCH, bins, 48)},
         {"input_features": torch.randn(BATCH, 48, bins)},
         {"input_features": torch.randn(BATCH, 48, 2 * bins)},
+        {"past_values": torch.randn(BATCH, setting("", "context_length", default=32), 1)},
+        {"inputs": torch.randn(BATCH, LENGTH, 32)},
     ]
     decoder = {"decoder_input_ids": ids[:, :7]}
-    if "noise" in names and hasattr(config, "mask_ratio"):
+    if "noise" in names and hasattr(config, "mask_ratio") and isinstance(config.patch_size, int):
         others[0]["noise"] = torch.rand(
             BATCH, (size[0] // config.patch_size) * (size[1] // config.patch_size)
         )
