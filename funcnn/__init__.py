@@ -77,6 +77,7 @@ from funcnn.layers import (
     MaxPool2d,
     MaxPool3d,
     Mish,
+    MixtureOfExperts,
     ModuleDict,
     ModuleList,
     MSELoss,
@@ -129,6 +130,7 @@ from funcnn.layers import (
     lora,
     merge_lora,
     summary,
+    with_router_logits,
 )
 from funcnn.ops.dispatch import reference_kernels
 from funcnn.train import TrainState, eval_step, train_step
@@ -209,6 +211,7 @@ __all__ = [
     "MaxPool2d",
     "MaxPool3d",
     "Mish",
+    "MixtureOfExperts",
     "Module",
     "ModuleDict",
     "ModuleList",
@@ -279,4 +282,5 @@ __all__ = [
     "sharding",
     "summary",
     "train_step",
+    "with_router_logits",
 ]

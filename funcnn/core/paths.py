@@ -16,10 +16,11 @@ Tree = dict[str, Any]
 
 
 class Layers(NamedTuple):
-    """The path segment that stands for every layer index of one `Scan`."""
+    """The path segment that stands for every layer index of one `Scan`, or if `routed` for every expert."""
 
     size: int
     owner: int
+    routed: bool = False
 
 
 Path = tuple[str | Layers, ...]

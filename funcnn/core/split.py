@@ -19,11 +19,12 @@ _current = jax.make_user_context(None)
 
 
 class Roles(NamedTuple):
-    """The names of the mesh axes that split the rows, the sequence and a layer's features."""
+    """The names of the mesh axes that split the rows, the sequence, a layer's features and its experts."""
 
     batch: tuple[str, ...] = ("data",)
     context: str | None = "context"
     model: str | None = "model"
+    expert: str | None = "expert"
 
 
 class Split(NamedTuple):
@@ -40,6 +41,7 @@ class Split(NamedTuple):
     size: int = 0
     length: int = 0
     held: bool = True
+    expert: str | None = None
 
     @classmethod
     def on(cls, mesh: Any, roles: Roles) -> "Split":
@@ -48,7 +50,7 @@ class Split(NamedTuple):
         batch = tuple(axis for axis in roles.batch if axis in wide)
         context = roles.context if roles.context in wide - set(batch) else None
         model = roles.model if roles.model in wide - {*batch, context} else None
-        return cls(auto(mesh), batch, context, model)
+        return cls(auto(mesh), batch, context, model, expert=roles.expert if roles.expert in wide else None)
 
     @property
     def rows(self) -> NamedSharding:
@@ -120,7 +122,7 @@ def observed(batch: Any, roles: Roles) -> Split | None:
         next((axes for at in shown if (axes := axes_in(tuple(at.spec)[dim : dim + 1]))), ()) for dim in (0, 1)
     )
     context = sequence[0] if len(sequence) == 1 and sequence[0] != roles.model else None
-    return Split.on(shown[0].mesh, Roles(rows, context, roles.model))
+    return Split.on(shown[0].mesh, roles._replace(batch=rows, context=context))
 
 
 def inferred(inputs: Any, roles: Roles) -> Split | None:

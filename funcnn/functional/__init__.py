@@ -86,6 +86,7 @@ from funcnn.functional.pooling import (
 from funcnn.functional.recurrent import gru, gru_cell, lstm, lstm_cell, rnn, rnn_cell
 from funcnn.functional.resize import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 from funcnn.functional.rotary import rotary_embedding, rotary_frequencies
+from funcnn.functional.routing import load_balancing_loss
 from funcnn.functional.shape import flatten, unflatten
 from funcnn.functional.vectors import cosine_similarity, normalize, one_hot, pairwise_distance
 
@@ -139,6 +140,7 @@ __all__ = [
     "leaky_relu",
     "linear",
     "linear_cross_entropy",
+    "load_balancing_loss",
     "local_response_norm",
     "log_softmax",
     "logsigmoid",

@@ -6,6 +6,7 @@ from funcnn.layers.container import *
 from funcnn.layers.conv import *
 from funcnn.layers.dropout import *
 from funcnn.layers.embedding import *
+from funcnn.layers.experts import *
 from funcnn.layers.inspection import *
 from funcnn.layers.linear import *
 from funcnn.layers.lora import *

@@ -23,6 +23,7 @@ from funcnn.core.rewrite import rebuild
 from funcnn.core.scope import gather
 from funcnn.core.selection import Where, select
 from funcnn.core.slots import Placer, Slot, check_placer, slots
+from funcnn.layers.experts import Recorded
 
 __all__ = ["capture", "summary"]
 
@@ -43,11 +44,11 @@ class Capture(Wrapper):
         output = call(*args, **kwargs)
         outputs: dict[str, Any] = {}
         calls: Counter[str] = Counter()
-        for path, value in recorded[start:]:
+        for path, value in (item for item in recorded[start:] if not isinstance(item[1], Recorded)):
             name = tree_name(path[len(scope.path) :])
             calls[name] += 1
             outputs[name if calls[name] == 1 else f"{name}#{calls[name]}"] = value
-        del recorded[start:]
+        recorded[start:] = [item for item in recorded[start:] if isinstance(item[1], Recorded)]
         return output, outputs
 
 

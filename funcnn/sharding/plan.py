@@ -14,7 +14,7 @@ from funcnn.core import Module
 from funcnn.core.explicit import in_context
 from funcnn.core.forms import Encoded, Shape
 from funcnn.core.node import Node, roles_of
-from funcnn.core.paths import listing, matches, suggestion
+from funcnn.core.paths import Layers, listing, matches, suggestion
 from funcnn.core.placement import put
 from funcnn.core.rewrite import set_mode
 from funcnn.core.selection import path_matches
@@ -27,6 +27,8 @@ M = TypeVar("M", bound=Module)
 
 # FSDP warns when it must leave a leaf of this many elements whole.
 _LARGE = 2**20
+# The arguments that name one axis, and their defaults.
+_USUAL = {"context_axis": (None,), "model_axis": (None, "model"), "expert_axis": (None, "expert")}
 
 
 class Plan:
@@ -44,6 +46,8 @@ class Plan:
         batch_axis: The mesh axis, or axes, over which `shard_batch` splits. None replicates the batch.
         context_axis: The mesh axis over which `shard_batch` splits the second dimension, a sequence's tokens.
         model_axis: The mesh axis over which `from_pretrained` makes a model tensor-parallel, if the mesh has it.
+        expert_axis: The mesh axis over which the experts of each `MixtureOfExperts` are dealt out, if the mesh has it.
+            It may be one of the other axes too.
     """
 
     def __init__(
@@ -54,6 +58,7 @@ class Plan:
         batch_axis: Axes = "data",
         context_axis: str | None = None,
         model_axis: str | None = "model",
+        expert_axis: str | None = "expert",
     ) -> None:
         self.mesh = auto_twin(mesh)
         self.rules = dict(rules or {})
@@ -69,8 +74,11 @@ class Plan:
             axis_size(self.mesh, batch_axis, "batch_axis")
         if model_axis == "model" and model_axis not in self.mesh.shape:
             model_axis = None
-        self.context_axis, self.model_axis = context_axis, model_axis
-        for name, axis in {"context_axis": context_axis, "model_axis": model_axis}.items():
+        if expert_axis == "expert" and expert_axis not in self.mesh.shape:
+            expert_axis = None
+        self.context_axis, self.model_axis, self.expert_axis = context_axis, model_axis, expert_axis
+        for name in _USUAL:
+            axis = getattr(self, name)
             if not isinstance(axis, str | None):
                 raise TypeError(f"{name} takes the name of one mesh axis, or None, got {axis!r}.")
             axis_size(self.mesh, axis, name)
@@ -82,16 +90,16 @@ class Plan:
 
     def __repr__(self) -> str:
         settings = f"rules={self.rules}, fsdp={self.fsdp!r}, batch_axis={self.batch_axis!r}"
-        for name, usual in {"context_axis": (None,), "model_axis": (None, "model")}.items():
+        for name, usual in _USUAL.items():
             settings += "" if getattr(self, name) in usual else f", {name}={getattr(self, name)!r}"
         return f"Plan({dict(self.mesh.shape)}, {settings})"
 
     def attach(self, model: M) -> M:
         """A model with the same trees that knows which axes split its batch, for `generate` and your own `jax.jit`.
 
-        Without it they take the axes named `"data"`, `"context"` and `"model"`. `from_pretrained` calls it.
+        Without it they take the axes named `"data"`, `"context"`, `"model"` and `"expert"`. `from_pretrained` calls it.
         """
-        roles = Roles(axis_names(self.batch_axis), self.context_axis, self.model_axis)
+        roles = Roles(axis_names(self.batch_axis), self.context_axis, self.model_axis, self.expert_axis)
         if Split.on(self.mesh, roles) == Split.on(self.mesh, roles_of(model)):
             return model
         return set_mode(model, lambda module, _: module is model, roles=roles)
@@ -119,7 +127,10 @@ class Plan:
         # XLA gathers along an array's major dimension. For any other it keeps a transposed copy of a whole stack.
         stacked = slot.stack and len(shape) == 2 and slot.name.rpartition(".")[2] == "weight"
         preferred = 0 if stacked else 1 + len(shape) - len(leaf.shape)
-        spec = self._complete(slot.name, shape, spec, slot.is_param, preferred)
+        stack = self._stack_spec(slot)
+        if self.expert_axis and self.expert_axis in stack:
+            spec = tuple(tuple(axis for axis in axis_names(entry) if axis not in stack) for entry in spec)
+        spec = self._complete(slot.name, shape, spec, slot.is_param, preferred, stack)
         if isinstance(leaf.layout, Fused):
             ways = axis_size(self.mesh, spec[leaf.layout.axis + 1], slot.name)
             if leaf.layout.shards % ways:
@@ -128,14 +139,31 @@ class Plan:
                     f"plan splits it over {ways}, so each pass gathers it. Parallelize on the plan's mesh.",
                     stacklevel=2,
                 )
-        return named(self.mesh, (None,) * len(slot.stack) + spec)
+        return named(self.mesh, stack + spec)
+
+    def _stack_spec(self, slot: Slot) -> tuple[str | None, ...]:
+        """The placement of the stacked dimensions: a `Scan`'s layers are together, and experts are dealt out."""
+        layers = [part for part in slot.paths[0] if isinstance(part, Layers)]
+        ways = axis_size(self.mesh, self.expert_axis, "expert_axis")
+        for count in (part.size for part in layers if part.routed and part.size % ways):
+            raise ValueError(
+                f"{slot.name}: {count} experts do not divide over the {ways} devices of the mesh axis "
+                f"{self.expert_axis!r}. Use an expert_axis whose size divides {count}."
+            )
+        return tuple(self.expert_axis if part.routed else None for part in layers)
 
     def _complete(
-        self, name: str, shape: Shape, asked: Sequence[Axes], is_param: bool, preferred: int = 1
+        self,
+        name: str,
+        shape: Shape,
+        asked: Sequence[Axes],
+        is_param: bool,
+        preferred: int = 1,
+        taken: Sequence[Axes] = (),
     ) -> tuple[Axes, ...]:
         """Checks what a leaf asks for, and adds FSDP's split, on the dimension `preferred` if it can."""
         spec = list(checked_spec(self.mesh, asked, shape, name))
-        used = {axis for entry in spec for axis in axis_names(entry)}
+        used = {axis for entry in (*taken, *spec) for axis in axis_names(entry)}
         axes = tuple(axis for axis in axis_names(self.fsdp) if axis not in used)
         ways = axis_size(self.mesh, axes, "fsdp")
         if ways == 1 or not is_param:
@@ -234,7 +262,8 @@ class Plan:
         return np.unique(np.concatenate([np.arange(batch_size)[region] for region in regions]))
 
     def _batch_sharding(self) -> NamedSharding:
-        if self.batch_axis == "data" and set(self.mesh.axis_names) <= {self.context_axis, self.model_axis}:
+        others = {self.context_axis, self.model_axis, self.expert_axis} - {"data"}
+        if self.batch_axis == "data" and set(self.mesh.axis_names) <= others:
             return named(self.mesh, ())
         axis_size(self.mesh, self.batch_axis, "batch_axis (None replicates the batch)")
         return named(self.mesh, (self.batch_axis,))

@@ -10,9 +10,10 @@ from jax.tree_util import DictKey, KeyPath
 
 from funcnn.core import Module
 from funcnn.core.node import roles_of
-from funcnn.core.paths import Tree, flatten
+from funcnn.core.paths import Layers, Tree, flatten
 from funcnn.core.placement import put, sharding_of
-from funcnn.core.split import Split, axes_in, observed, splitting
+from funcnn.core.slots import slots
+from funcnn.core.split import Roles, Split, axes_in, observed, splitting
 
 
 def home(tree: Any) -> Sharding | None:
@@ -62,12 +63,24 @@ def placed(grads: Any, places: Any) -> Any:
 
 def split_of(model: Module, params: Any, batch: Any) -> Split | None:
     """How a step's batch is split. Layers are held to it if it splits the sequence, or shares an axis with a weight."""
-    split = observed(batch, roles_of(model))
+    split = observed(batch, _roles(model, params))
     if split is None:
         return None
     places = [at for at in map(sharding_of, jax.tree.leaves(params)) if isinstance(at, NamedSharding)]
     shared = any(axis in split.batch for at in places for axis in axes_in(at.spec))
     return split._replace(held=shared or split.context is not None)
+
+
+def _roles(model: Module, params: Any) -> Roles:
+    """The model's roles, with the axis over which its experts are dealt out if their arrays tell."""
+    roles, values = roles_of(model), flatten(params)
+    for slot in slots(model).values():
+        layers = [part for part in slot.paths[0] if isinstance(part, Layers)]
+        arrays = jax.tree.leaves(values.get(slot.name)) if any(part.routed for part in layers) else []
+        if arrays and isinstance(at := sharding_of(arrays[0]), NamedSharding):
+            axes = axes_in([entry for part, entry in zip(layers, at.spec, strict=False) if part.routed])
+            return roles._replace(expert=axes[0] if axes else None)
+    return roles
 
 
 def within(split: Split | None, batch: Any) -> AbstractContextManager[Any]:

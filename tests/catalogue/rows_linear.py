@@ -1,4 +1,4 @@
-"""Linear, and the containers."""
+"""Linear, the mixture of experts, and the containers."""
 
 import funcnn as fn
 from tests.catalogue.row import Row
@@ -19,5 +19,6 @@ class Branches(fn.Module):
 ROWS = [
     Row(fn.Linear(4, 3), normal(2, 5, 4)),
     Row(fn.Sequential(fn.Linear(3, 4), fn.Tanh(), fn.Linear(4, 2)), normal(2, 3)),
+    Row(fn.MixtureOfExperts(3, 2, 4, 2), normal(2, 3)),
     Row(Branches(), normal(2, 3)),
 ]
