@@ -87,7 +87,7 @@ def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slo
 
 def _stored(folder: Path, model: Module) -> Iterator[tuple[Slot, Shape, Any]]:
     """The folder's unread tensor for each layer of each parameter that it has."""
-    tensors = checkpoint.read(folder)
+    tensors = family_of_model(model).from_file(checkpoint.read(folder))
     if (root := root_of(model)) is not None:
         library, module = root.origin()
         tensors = library.from_file(module, tensors)

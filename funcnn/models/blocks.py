@@ -3,28 +3,29 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from funcnn.core import Module
-from funcnn.core.module import scope_of
-from funcnn.core.node import altered
 from funcnn.layers import Scan
 from funcnn.models.cache import KVCache, written
 from funcnn.models.family import Attend, merge_heads
 from funcnn.models.tokens import Tokens
+from funcnn.models.varying import Varying
 
 # One for each block. A `Scan` has one in all, whose keys are `(batch, heads, layers, length, width)`.
 Caches = Sequence[Any] | None
 
 
-class CausalAttend(Module):
+class CausalAttend(Varying):
     """Attention of each token to itself and those before it, or to the last `window` of those.
 
     The scores are divided by `divisor`. Under a `Scan`, that and `window` can be tuples with an entry for each layer.
     """
+
+    varying = ("window", "divisor")
 
     def __init__(
         self,
@@ -58,19 +59,6 @@ class CausalAttend(Module):
         widths = list(dict.fromkeys(self.window))
         branches = [partial(attend, is_causal=True, window=width) for width in widths]
         return merge_heads(lax.switch(self._of_layer(tuple(map(widths.index, self.window))), branches)), grown
-
-    def _of_layer(self, setting: int | tuple[int, ...]) -> Array:
-        values = jnp.asarray(setting)
-        return values[scope_of(self).layer[-1]] if isinstance(setting, tuple) else values
-
-    def joined(self, layers: Sequence["CausalAttend"]) -> Self:
-        """The one attention of a `Scan` that stands for these."""
-        settings = {name: tuple(getattr(layer, name) for layer in layers) for name in ("window", "divisor")}
-        return altered(self, {name: values for name, values in settings.items() if len(set(values)) > 1})
-
-    def at(self, index: int) -> Self:
-        """The inverse of `joined`: the attention of one layer."""
-        return altered(self, {name: one[index] for name, one in vars(self).items() if isinstance(one, tuple)})
 
 
 def through(blocks: Any, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:

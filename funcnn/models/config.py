@@ -154,7 +154,7 @@ class Tracked:
 
     def __getattribute__(self, name: str) -> Any:
         used = object.__getattribute__(self, "__dict__").get("_used")
-        if used is not None:
+        if used is not None and name in type(self).__dataclass_fields__:  # type: ignore[attr-defined]
             used.add(name)
         return object.__getattribute__(self, name)
 

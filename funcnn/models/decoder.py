@@ -14,7 +14,7 @@ from funcnn.models.blocks import Caches
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config
 from funcnn.models.family import check_tokens, last_where, padding_mask
-from funcnn.models.loss import next_token_loss
+from funcnn.models.loss import capped, next_token_loss
 from funcnn.models.tokens import Tokens, packed
 
 
@@ -32,6 +32,10 @@ class Decoder(Module):
     @property
     def depth(self) -> int:
         return len(getattr(self, self.block_lists[0]))
+
+    def embed(self, input_ids: ArrayLike) -> Array:
+        """The `inputs_embeds` that stand for these ids."""
+        return self.table(input_ids)
 
     def run(self, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:
         """The hidden states of embedded tokens, and the caches with them appended."""
@@ -53,7 +57,7 @@ class Decoder(Module):
             came = "neither" if input_ids is None else "both"
             raise ValueError(f"expected either input_ids or inputs_embeds, got {came}.")
         tokens = self.tokens(input_ids, attention_mask, position_ids, inputs_embeds)
-        x = self.table(input_ids) if inputs_embeds is None else floating(inputs_embeds, "inputs_embeds")
+        x = floating(inputs_embeds, "inputs_embeds") if input_ids is None else self.embed(input_ids)
         return self.run(x, tokens, None)[0]
 
     def tokens(self, input_ids: Any, attention_mask: Any, position_ids: Any, inputs_embeds: Any) -> Tokens:
@@ -82,17 +86,23 @@ class WithBody(Module):
 
     def embed(self, input_ids: ArrayLike) -> Array:
         """The `inputs_embeds` that stand for these ids."""
-        return self.body.table(input_ids)
+        return self.body.embed(input_ids)
 
 
 class CausalLM(WithBody):
     """A body and an `lm_head`, with its loss and the methods that `generate` calls."""
 
     lm_head: nn.Linear
+    softcap: float | None = None
 
     @property
     def max_length(self) -> int:
         return self.body.max_length
+
+    def logits(self, x: Array) -> Array:
+        """From hidden states to logits."""
+        logits = self.lm_head(x)
+        return capped(logits, self.softcap).astype(logits.dtype)
 
     def forward(
         self,
@@ -103,7 +113,7 @@ class CausalLM(WithBody):
         inputs_embeds: ArrayLike | None = None,
     ) -> Array:
         """From ids of `(batch, length)`, or their embeddings, to logits of `(batch, length, vocabulary)`."""
-        return self.lm_head(self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds))
+        return self.logits(self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds))
 
     def loss(
         self,
@@ -132,21 +142,21 @@ class CausalLM(WithBody):
         x = self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds)
         tokens = self.body.tokens(input_ids, attention_mask, position_ids, inputs_embeds)
         if labels is None:
-            return next_token_loss(self.lm_head, x, input_ids, tokens, reduction)
-        return next_token_loss(self.lm_head, x, labels, tokens._replace(mask=None), reduction)
+            return next_token_loss(self.lm_head, x, input_ids, tokens, reduction, self.softcap)
+        return next_token_loss(self.lm_head, x, labels, tokens._replace(mask=None), reduction, self.softcap)
 
     def prefill(self, input_ids: Array, attention_mask: Array, length: int) -> tuple[Array, Caches]:
         """The logits that follow left-padded prompts, and caches with room for `length` tokens."""
         positions = jnp.maximum(jnp.cumsum(attention_mask, axis=1) - 1, 0)
         tokens = Tokens(positions, padding_mask(attention_mask, input_ids.shape))
         x, caches = self.body.run(self.embed(input_ids), tokens, [KVCache(length)] * self.body.depth)
-        return self.lm_head(x[:, -1]), caches
+        return self.logits(x[:, -1]), caches
 
     def decode(self, tokens: Array, caches: Sequence[Any]) -> tuple[Array, Caches]:
         """The logits that follow one more token in each row, `(batch,)`, and the caches with it."""
         positions = caches[0].mask.sum(axis=(1, 2, 3))[:, None]
         x, grown = self.body.run(self.embed(tokens[:, None]), Tokens(positions), caches)
-        return self.lm_head(x[:, -1]), grown
+        return self.logits(x[:, -1]), grown
 
 
 class SequenceClassifier(WithBody):

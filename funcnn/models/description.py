@@ -17,10 +17,10 @@ from funcnn.interop import Imported
 from funcnn.layers import Identity, Linear, Remat, Scan
 from funcnn.layers.ties import untie
 from funcnn.models import resnet
-from funcnn.models.blocks import CausalAttend
 from funcnn.models.config import Config
 from funcnn.models.imported import Pretrained
 from funcnn.models.registry import UNKNOWN, family_of
+from funcnn.models.varying import Varying
 
 # Their subclasses of a layer change its precision or placement.
 _REWRITES = ("funcnn.fp8.", "funcnn.sharding.")
@@ -90,9 +90,7 @@ def _layers(model: Module) -> dict[str, list[Module]]:
     for path, layer in walk(model):
         if type(layer) is not Remat:
             for index, name in enumerate(layer_names(path)):
-                found.setdefault(name, []).append(
-                    layer.at(index) if isinstance(layer, CausalAttend) else layer
-                )
+                found.setdefault(name, []).append(layer.at(index) if isinstance(layer, Varying) else layer)
     return found
 
 

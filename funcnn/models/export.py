@@ -11,7 +11,7 @@ from funcnn.checkpoint.export import plan_tensors, write_weights
 from funcnn.checkpoint.files import json_bytes, local_path
 from funcnn.core import Module
 from funcnn.core.paths import Tree
-from funcnn.layers.lora import adapters_of, merge_lora
+from funcnn.layers.lora import adapters_of, merge_lora, origins
 from funcnn.models import imported, resnet
 from funcnn.models.companions import CONFIG, changes_to, record_of
 from funcnn.models.config import Config
@@ -50,6 +50,7 @@ def save_pretrained(
             f"save_pretrained needs the model's Config, and {type(model).__name__} keeps none. Set "
             "self.config = config in __init__, or write the weights alone with fn.checkpoint.save."
         )
+    source = next((at.source.folder for prefix, _, at in origins(model) if at.source and not prefix), None)
     if adapters_of(model):
         model, params = merge_lora(model, params)
     config, model, params = with_own_output(named(config, model), model, params)
@@ -70,16 +71,18 @@ def save_pretrained(
 
     def describes(edited: Config) -> bool:
         try:
+            edited = family.complete(edited) if root is None else edited
             fits = named(edited, model) == edited and not differences(edited, model)
         except (ValueError, NotImplementedError):
             return False
         return fits and all(edited.get(name) == config.get(name) for name in ("dtype", "model_type"))
 
-    files = _files(config, generates=hasattr(model, "prefill"))
     if root is None:
         tensors = plan_tensors(model, params, state, family.file_key, aliases=False)
+        config, tensors = family.file_config(config), family.to_file(tensors, source)
     else:
         tensors = imported.exported(root, model, params, state)
+    files = _files(config, generates=hasattr(model, "prefill"))
     write_weights(
         local_path(folder) / "model.safetensors",
         tensors,

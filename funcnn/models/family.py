@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.typing import ArrayLike
 from funcnn import functional as F
 from funcnn import init
 from funcnn import layers as nn
+from funcnn.checkpoint.export import Tensor
 from funcnn.core import Module, Param
 from funcnn.models.config import Config, Override
 
@@ -32,13 +34,17 @@ class Family:
 
     Attributes:
         architectures: The model classes, under their names in `config.json`. The first is the default.
-        classifier: The name of the one that `num_labels=` asks for.
+        classifier: The name of the one that `num_labels=` asks for. Without one, the classifier is imported.
+        text_head: The name that asks for the one model here, where that is only the text part of its
+            architecture. The architecture's own name then asks for the whole, which is imported.
+        covers: Whether a configuration is one for these models. Another is imported.
         prefix: Where a model with a head keeps the body. A checkpoint of the body alone lacks this prefix.
         spare: Globs of stale buffers and of other heads. One that matches no key of the model is dropped.
         head: Globs of the keys that start afresh when the user asks for a head that the checkpoint lacks.
         optional: Globs of the keys that start afresh, with a warning, when the checkpoint lacks them.
         parallel: `parallelize`'s rules, of which those that match nothing are left out. Or a function that
             gives, by glob of a model's layers, how each one's weight is split.
+        parallel_when_imported: Whether the rules also serve an imported head, in place of its own plan.
         aliases: transformers' other names for options.
         tokens: The ids of special tokens that a configuration need not name.
         complete: Spells out defaults that depend on the configuration as it was written.
@@ -46,11 +52,16 @@ class Family:
         untie: Sets the configuration of a model whose output layer has a weight of its own.
         adapt: Completes the configuration with what only the tensors show.
         file_key: The checkpoint's name for a key of the model.
+        from_file: Brings the tensors of a checkpoint that is stored in another way to those names.
+        to_file: The tensors of an export, from those under these names and the folder that the model came from.
+        file_config: The configuration of an export, where `complete` has rearranged it.
         relabel: Sets the number of classes in a configuration.
     """
 
     architectures: Mapping[str, Callable[[Config], Module]]
     classifier: str = ""
+    text_head: str = ""
+    covers: Callable[[Config], bool] = lambda config: True
     prefix: str = ""
     spare: tuple[str, ...] = ()
     head: tuple[str, ...] = ()
@@ -58,6 +69,7 @@ class Family:
     parallel: Mapping[str, Any] | Callable[[Module], Mapping[str, PartitionSpec]] = dataclasses.field(
         default_factory=dict
     )
+    parallel_when_imported: bool = True
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tokens: Mapping[str, int] = dataclasses.field(default_factory=dict)
     complete: Callable[[Config], Config] = lambda config: config
@@ -65,6 +77,9 @@ class Family:
     untie: Callable[[Config], Config] = lambda config: config.with_(tie_word_embeddings=False)
     adapt: Callable[[Config, Mapping[str, Any]], Config] = lambda config, tensors: config
     file_key: Callable[[str], str] = lambda key: key
+    from_file: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda tensors: tensors
+    to_file: Callable[[dict[str, Tensor], Path | None], dict[str, Tensor]] = lambda tensors, source: tensors
+    file_config: Callable[[Config], Config] = lambda config: config
     relabel: Callable[[Config, int], Config] = with_labels
 
 

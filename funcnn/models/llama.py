@@ -1,9 +1,10 @@
-"""Llama, and its relatives Mistral (a sliding window) and Qwen2 (biases), with transformers' keys.
+"""Llama, with transformers' keys. The families that descend from it share its decoder, and change its `Options`.
 
 On the Hub, older checkpoints hold each block's rotary frequencies as a tensor.
 """
 
 import dataclasses
+from typing import Any
 
 from jax import Array
 
@@ -13,14 +14,17 @@ from funcnn.models.blocks import Caches, CausalAttend, through
 from funcnn.models.cache import KVCache
 from funcnn.models.config import Config, Tracked
 from funcnn.models.decoder import CausalLM, Decoder, SequenceClassifier
-from funcnn.models.family import Family, activation, dense, head_width, output_layer, split_heads, table
+from funcnn.models.family import Family, activation, dense, head_width, output_layer, table
 from funcnn.models.rope import Rotary, with_rope_changes
 from funcnn.models.tokens import Tokens
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(Tracked):
-    model_type: str = "llama"
+    """What a `config.json` sets, and the parts that follow from it."""
+
     vocab_size: int = 32000
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -37,43 +41,62 @@ class Options(Tracked):
     attention_dropout: float = 0.0
     attention_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: int | None = 4096
-    use_sliding_window: bool = False
-    max_window_layers: int = dataclasses.field(default=28, metadata={"least": 0})
-    layer_types: list | None = None
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or head_width(self.hidden_size, self.num_attention_heads)
+
+    def has_bias(self, projection: str) -> bool:
+        """Whether the layers of this kind have a bias: `"qkv"`, `"o"` or `"mlp"`."""
+        return self.mlp_bias if projection == "mlp" else self.attention_bias
 
     def window(self, index: int) -> int | None:
         """How many tokens back the block at `index` sees."""
-        if self.model_type == "llama" or (self.model_type == "qwen2" and not self.use_sliding_window):
-            return None
+        return None
+
+    def attend(self, index: int) -> CausalAttend:
+        return CausalAttend(self.attention_dropout, window=self.window(index))
+
+    def rotaries(self, config: Config) -> list[Rotary]:
+        """One for each block."""
+        return [Rotary(config, self.head_width, self.max_position_embeddings)] * self.num_hidden_layers
+
+    def norm(self, width: int) -> Module:
+        return nn.RMSNorm(width, self.rms_norm_eps)
+
+    def head_norm(self) -> Module | None:
+        """The norm of each head's queries, or of its keys."""
+        return None
+
+    def activation(self) -> Module:
+        return activation(self.hidden_act)
+
+    def feed_forward(self, index: int) -> Module:
+        return MLP(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowOptions(Options):
+    """For a family in which each layer has either a sliding window or full attention."""
+
+    sliding_window: int | None = 4096
+    layer_types: list | None = None
+
+    def slides_by_default(self, index: int) -> bool:
+        """What holds where the configuration does not list the layers' types."""
+        return True
+
+    def layer_type(self, index: int) -> str:
         if self.layer_types is None:
-            slides = self.model_type == "mistral" or index >= self.max_window_layers
-            return self.sliding_window if slides else None
-        windows = {"full_attention": None, "sliding_attention": self.sliding_window}
-        if len(self.layer_types) != self.num_hidden_layers or self.layer_types[index] not in list(windows):
+            return SLIDING if self.slides_by_default(index) else FULL
+        if len(self.layer_types) != self.num_hidden_layers or self.layer_types[index] not in (FULL, SLIDING):
             raise NotImplementedError(
-                f"expected layer_types to hold {' or '.join(windows)} for each layer, got {self.layer_types}."
+                f"expected layer_types to hold {FULL} or {SLIDING} for each layer, got {self.layer_types}."
             )
-        return windows[self.layer_types[index]]
+        return self.layer_types[index]
 
-
-# Where the relatives' defaults differ from Llama's.
-_DEFAULTS = {
-    "mistral": {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
-    "qwen2": {
-        "vocab_size": 151936,
-        "intermediate_size": 22016,
-        "num_key_value_heads": 32,
-        "max_position_embeddings": 32768,
-    },
-}
-
-
-def _options(config: Config) -> Options:
-    defaults = _DEFAULTS.get(config.get("model_type", ""), {})
-    return config.with_(**{name: value for name, value in defaults.items() if name not in config}).read(
-        Options
-    )
+    def window(self, index: int) -> int | None:
+        return self.sliding_window if self.layer_type(index) == SLIDING else None
 
 
 class Attention(Module):
@@ -81,29 +104,34 @@ class Attention(Module):
         heads, groups = c.num_attention_heads, c.num_key_value_heads or c.num_attention_heads
         if heads % groups:
             raise ValueError(f"expected num_key_value_heads to divide the {heads} query heads, got {groups}.")
-        self.head_dim = c.head_dim or head_width(c.hidden_size, heads)
-        # The relatives have fixed biases, and transformers does not read the option for them.
-        optional = c.model_type == "llama" and c.attention_bias
-        std, bias = c.initializer_range, optional or c.model_type == "qwen2"
+        self.head_dim = c.head_width
+        std, bias = c.initializer_range, c.has_bias("qkv")
         self.q_proj = dense(c.hidden_size, heads * self.head_dim, std, bias)
         self.k_proj = dense(c.hidden_size, groups * self.head_dim, std, bias)
         self.v_proj = dense(c.hidden_size, groups * self.head_dim, std, bias)
         self.rotary = rotary
-        self.attend = CausalAttend(c.attention_dropout, window=c.window(index))
-        self.o_proj = dense(heads * self.head_dim, c.hidden_size, std, optional)
+        self.attend = c.attend(index)
+        self.o_proj = dense(heads * self.head_dim, c.hidden_size, std, c.has_bias("o"))
+        self.q_norm = c.head_norm()
+        self.k_norm = c.head_norm()
 
     def forward(self, x: Array, tokens: Tokens, cache: KVCache | None) -> tuple[Array, KVCache | None]:
-        q, k, v = (split_heads(layer(x), self.head_dim) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        y, cache = self.attend(self.rotary(q, tokens), self.rotary(k, tokens), v, tokens, cache)
+        q = self.rotary(self._heads(self.q_proj(x), self.q_norm), tokens)
+        k = self.rotary(self._heads(self.k_proj(x), self.k_norm), tokens)
+        y, cache = self.attend(q, k, self._heads(self.v_proj(x), None), tokens, cache)
         return self.o_proj(y), cache
+
+    def _heads(self, x: Array, norm: Module | None) -> Array:
+        x = x.reshape(*x.shape[:2], x.shape[2] // self.head_dim, self.head_dim)
+        return (x if norm is None else norm(x)).swapaxes(1, 2)
 
 
 class MLP(Module):
     def __init__(self, c: Options) -> None:
-        bias = c.model_type == "llama" and c.mlp_bias
+        bias = c.has_bias("mlp")
         self.gate_proj = dense(c.hidden_size, c.intermediate_size, c.initializer_range, bias)
         self.up_proj = dense(c.hidden_size, c.intermediate_size, c.initializer_range, bias)
-        self.act_fn = activation(c.hidden_act)
+        self.act_fn = c.activation()
         self.down_proj = dense(c.intermediate_size, c.hidden_size, c.initializer_range, bias)
 
     def forward(self, x: Array) -> Array:
@@ -111,31 +139,34 @@ class MLP(Module):
 
 
 class Block(Module):
+    mlp_name = "mlp"
+
     def __init__(self, c: Options, index: int, rotary: Rotary) -> None:
         self.self_attn = Attention(c, index, rotary)
-        self.mlp = MLP(c)
-        self.input_layernorm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
-        self.post_attention_layernorm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
+        setattr(self, self.mlp_name, c.feed_forward(index))
+        self.input_layernorm = c.norm(c.hidden_size)
+        self.post_attention_layernorm = c.norm(c.hidden_size)
 
     def forward(self, x: Array, tokens: Tokens, cache: KVCache | None) -> tuple[Array, KVCache | None]:
         y, cache = self.self_attn(self.input_layernorm(x), tokens, cache)
         x = x + y
-        return x + self.mlp(self.post_attention_layernorm(x)), cache
+        return x + getattr(self, self.mlp_name)(self.post_attention_layernorm(x)), cache
 
 
 class LlamaModel(Decoder):
     table_name, block_lists = "embed_tokens", ("layers",)
+    options_class: type[Any] = Options
+    block_class: type[Block] = Block
 
     def __init__(self, config: Config) -> None:
         config.require(is_causal=True)
-        c = _options(config)
-        width = c.head_dim or head_width(c.hidden_size, c.num_attention_heads)
-        rotary = Rotary(config, width, c.max_position_embeddings)
+        c = config.read(self.options_class)
+        rotaries = c.rotaries(config)
         self.config = config
-        self.max_length = rotary.max_length
+        self.max_length = max(rotary.stretch.max_length for rotary in rotaries)
         self.embed_tokens = table(c.vocab_size, c.hidden_size, c.initializer_range, c.pad_token_id)
-        self.layers = [Block(c, index, rotary) for index in range(c.num_hidden_layers)]
-        self.norm = nn.RMSNorm(c.hidden_size, c.rms_norm_eps)
+        self.layers = [self.block_class(c, index, rotary) for index, rotary in enumerate(rotaries)]
+        self.norm = c.norm(c.hidden_size)
 
     def run(self, x: Array, tokens: Tokens, caches: Caches) -> tuple[Array, Caches]:
         x, caches = through(self.layers, x, tokens, caches)
@@ -144,41 +175,48 @@ class LlamaModel(Decoder):
 
 class LlamaForCausalLM(CausalLM):
     body_name = "model"
+    body_class: type[LlamaModel] = LlamaModel
 
     def __init__(self, config: Config) -> None:
-        c = _options(config)
+        c = config.read(self.body_class.options_class)
         self.config = config
-        self.model = LlamaModel(config)
+        self.model = self.body_class(config)
         self.lm_head = output_layer(self.model.embed_tokens, c.tie_word_embeddings, c.initializer_range)
 
 
 class LlamaForSequenceClassification(SequenceClassifier):
     body_name = "model"
+    body_class: type[LlamaModel] = LlamaModel
 
     def __init__(self, config: Config) -> None:
-        c = _options(config)
+        c = config.read(self.body_class.options_class)
         self.config = config
-        self.model = LlamaModel(config)
+        self.model = self.body_class(config)
         self.score = dense(c.hidden_size, config.num_labels, c.initializer_range, bias=False)
 
 
-def family(name: str) -> Family:
-    """The family whose architectures start with `name`: Llama, Mistral or Qwen2."""
-    return Family(
-        architectures={
-            f"{name}ForCausalLM": LlamaForCausalLM,
-            f"{name}ForSequenceClassification": LlamaForSequenceClassification,
-            f"{name}Model": LlamaModel,
-        },
-        classifier=f"{name}ForSequenceClassification",
+PARALLEL = {
+    **dict.fromkeys(("*.embed_tokens", "lm_head"), "vocab"),
+    **dict.fromkeys(("*.q_proj", "*.k_proj", "*.v_proj", "*.gate_proj", "*.up_proj"), "column"),
+    **dict.fromkeys(("*.o_proj", "*.down_proj"), "row"),
+}
+
+
+def family(*heads: type[Module], **differences: Any) -> Family:
+    """The family of these classes, which have transformers' names."""
+    classifier = next((head.__name__ for head in heads if issubclass(head, SequenceClassifier)), "")
+    shared = Family(
+        architectures={head.__name__: head for head in heads},
+        classifier=classifier,
         prefix="model",
         spare=("*.rotary_emb.inv_freq", "lm_head.*", "score.*"),
         head=("score.*",),
-        tokens={} if name == "Qwen2" else {"bos_token_id": 1, "eos_token_id": 2},
         override=with_rope_changes,
-        parallel={
-            **dict.fromkeys(("*.embed_tokens", "lm_head"), "vocab"),
-            **dict.fromkeys(("*.q_proj", "*.k_proj", "*.v_proj", "*.gate_proj", "*.up_proj"), "column"),
-            **dict.fromkeys(("*.o_proj", "*.down_proj"), "row"),
-        },
+        parallel=PARALLEL,
+        parallel_when_imported=bool(classifier),
     )
+    return dataclasses.replace(shared, **differences)
+
+
+TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
+FAMILY = family(LlamaForCausalLM, LlamaForSequenceClassification, LlamaModel, tokens=TOKENS)

@@ -1,7 +1,9 @@
 """A language model's loss, from its hidden states and its head."""
 
+import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,6 +11,7 @@ from jax import Array
 from funcnn import functional as F
 from funcnn.core import Wrapper
 from funcnn.core.device_order import DeviceOrder
+from funcnn.core.precision import accumulator
 from funcnn.functional.ids import checked_ids
 from funcnn.functional.loss_classes import projected_loss
 from funcnn.layers import Linear, Remat
@@ -18,7 +21,26 @@ from funcnn.models.tokens import Tokens
 _IGNORED = -100
 
 
-def next_token_loss(head: Any, x: Array, labels: Any, tokens: Tokens, reduction: str) -> Array:
+def capped(logits: Array, softcap: float | None) -> Array:
+    """The logits, bent so that they stay within `softcap` of zero. They then have at least 32 bits."""
+    if softcap is None:
+        return logits
+    return softcap * jnp.tanh(logits.astype(accumulator(logits.dtype)) / softcap)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Capped:
+    project: Any
+    softcap: float | None = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, rows: Any) -> Array:
+        return capped(self.project(rows), self.softcap)
+
+
+def next_token_loss(
+    head: Any, x: Array, labels: Any, tokens: Tokens, reduction: str, softcap: float | None = None
+) -> Array:
     """The cross entropy of `head(x)` at each place, against the label of the next place in the same document.
 
     The padding of `tokens` neither predicts nor is predicted.
@@ -32,14 +54,16 @@ def next_token_loss(head: Any, x: Array, labels: Any, tokens: Tokens, reduction:
     order = DeviceOrder.of(*x.shape[:2])
     x = order.joined(x)
     projection = head._projection(x) if _is_linear(head) else None
-    logits: Any = head(x) if projection is None else None
+    logits: Any = capped(head(x), softcap) if projection is None else None
     classes = head.out_features if logits is None else logits.shape[-1]
     targets = order.joined(_next(checked_ids(labels, classes, "labels", _IGNORED), tokens))
     if projection is None:
         losses = F.cross_entropy(logits, targets, reduction=reduction)
     else:
         project, rows = projection
-        losses = projected_loss(project, rows, (len(x), classes), targets, reduction=reduction)
+        losses = projected_loss(
+            _Capped(project, softcap), rows, (len(x), classes), targets, reduction=reduction
+        )
     if reduction != "none":
         return losses
     return jnp.pad(order.parted(losses)[:, :-1], ((0, 0), (1, 0)))

@@ -110,6 +110,7 @@ def from_pretrained(
         family, rename = family_of(model.config), None
     else:
         family = family_of(chosen)
+        tensors = family.from_file(tensors)
         if (adapted := family.adapt(chosen, tensors)) != chosen:
             model = _built(build, adapted)
         rename, fresh = _fitted(model, family, tensors, new_head, source)
@@ -214,7 +215,8 @@ def _built(build: Callable[[Config], Module], config: Config) -> Module:
 
 def _tensor_parallel(model: Module, family: Family, plan: Plan) -> Module:
     axis = str(plan.model_axis)
-    if isinstance(model, imported.Pretrained) and (family is UNKNOWN or callable(family.parallel)):
+    has_rules = family is not UNKNOWN and family.parallel_when_imported and not callable(family.parallel)
+    if isinstance(model, imported.Pretrained) and not has_rules:
         return imported.tensor_parallel(model, plan.mesh, axis)
     rules = getattr(model, "parallel_rules", None)
     if rules is None:

@@ -5,7 +5,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from funcnn.core import Module
-from funcnn.models import bert, gpt2, imported, llama, resnet, t5
+from funcnn.models import (
+    bert,
+    gemma2,
+    gemma3,
+    gemma3_multimodal,
+    gpt2,
+    imported,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    resnet,
+    t5,
+)
 from funcnn.models.config import Config
 from funcnn.models.family import Family
 from funcnn.models.stacks import Policy, restacked
@@ -15,9 +28,13 @@ Architecture = str | Callable[[Config], Module]
 # By the `model_type` in config.json.
 _FAMILIES = {
     "gpt2": gpt2.FAMILY,
-    "llama": llama.family("Llama"),
-    "mistral": llama.family("Mistral"),
-    "qwen2": llama.family("Qwen2"),
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "gemma2": gemma2.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "gemma3": gemma3_multimodal.FAMILY,
     "t5": t5.FAMILY,
     "bert": bert.FAMILY,
     "resnet": resnet.TRANSFORMERS,
@@ -71,6 +88,17 @@ def _check_plain(config: Config) -> None:
         )
 
 
+def _is_ours(family: Family, config: Config, architecture: str | None, num_labels: int | None) -> bool:
+    if not family.covers(config):
+        return False
+    if family.text_head and architecture:
+        return architecture == family.text_head
+    name = architecture or str((config.read(_Identity).architectures or list(family.architectures))[0])
+    if num_labels is not None and not (architecture or name.endswith("Classification")):
+        return bool(family.classifier)
+    return name in family.architectures
+
+
 def imported_model(
     config: Config, changes: Mapping[str, Any], architecture: Architecture | None, num_labels: int | None
 ) -> imported.Pretrained | None:
@@ -79,11 +107,8 @@ def imported_model(
     family, c = family_of(changed), changed.read(_Identity)
     if callable(architecture) or family is resnet.TIMM or not (c.model_type or c.architecture):
         return None
-    if family is not UNKNOWN:
-        name = architecture or str((c.architectures or list(family.architectures))[0])
-        becomes_classifier = num_labels is not None and not (architecture or name.endswith("Classification"))
-        if name in family.architectures or becomes_classifier:
-            return None
+    if family is not UNKNOWN and _is_ours(family, changed, architecture, num_labels):
+        return None
     if num_labels is not None:
         _check_labels(changed, num_labels)
     _check_plain(changed)
@@ -119,13 +144,16 @@ def choose(
     _check_plain(config)
 
     name = architecture or str((c.architectures or list(family.architectures))[0])
+    if family.text_head:
+        name = next(iter(family.architectures))
     classifies = name in family.architectures and name.endswith("Classification")
     if num_labels is not None and architecture is None and not classifies:
         name = family.classifier
     if name not in family.architectures:
         raise ValueError(f"a timm model has no heads to choose from, got architecture={name!r}.")
     if num_labels is not None and name != family.classifier and not name.endswith("Classification"):
-        raise ValueError(f"num_labels= needs a classifier such as {family.classifier}, got {name}.")
+        example = f" such as {family.classifier}" if family.classifier else ""
+        raise ValueError(f"num_labels= needs a classifier{example}, got {name}.")
     return family.architectures[name], config if family is resnet.TIMM else config.with_(architectures=[name])
 
 

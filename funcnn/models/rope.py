@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from funcnn import functional as F
-from funcnn.core import Module
 from funcnn.models.config import Config
 from funcnn.models.tokens import Tokens
+from funcnn.models.varying import Varying
 
 # The options without which each kind of scaling is not defined.
 _NEEDS = {
@@ -24,6 +24,7 @@ _NEEDS = {
     "yarn": (),
     "longrope": ("short_factor", "long_factor"),
 }
+_BY_LENGTH = ("dynamic", "longrope")
 _ORIGINAL = "original_max_position_embeddings"
 # The other options that each kind reads.
 _ALLOWS = {
@@ -72,49 +73,77 @@ class _Options:
     long_factor: list | None = None
 
 
-class Rotary(Module):
-    """Rotates queries or keys of `(batch, heads, length, width)` by their positions.
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """One layer's frequencies, as its kind of scaling has changed them.
 
     Attributes:
         max_length: The longest input that the stretched embedding is meant for.
     """
 
-    def __init__(self, config: Config, width: int, max_positions: int) -> None:
-        c = _read(config, max_positions)
-        plain = F.rotary_frequencies(width, c.rope_theta)
-        self.kind, self.factor = c.rope_type, c.factor
-        self.trained_length = max_positions if self.kind == "dynamic" else c.original_max_position_embeddings
-        self.frequencies = tuple((plain / _slowdown(c, plain)).tolist())
-        self.long_frequencies = tuple((plain / c.long_factor).tolist()) if self.kind == "longrope" else None
-        self.scale = _attention_factor(c)
-        stretched = self.kind in ("linear", "dynamic", "yarn")
-        self.max_length = max(max_positions, int(self.trained_length * c.factor) if stretched else 0)
+    kind: str
+    factor: float
+    scale: float
+    trained_length: int
+    max_length: int
+    frequencies: tuple[float, ...]
+    long_frequencies: tuple[float, ...] | None
 
-    def forward(self, x: Array, tokens: Tokens) -> Array:
-        positions = tokens.positions
-        if self.kind not in ("dynamic", "longrope"):
-            return self._rotate(x, positions, jnp.asarray(self.frequencies))
-        if tokens.documents is None:
-            return self._rotate(x, positions, self._frequencies(jnp.max(positions) + 1))
-        # These kinds depend on the input's length, so a packed document needs frequencies of its own.
-        positions = jnp.broadcast_to(positions, tokens.documents.shape)
-        lengths = jnp.where(tokens.documents.any(), tokens.lengths(), jnp.max(positions) + 1)
-
-        def token(x: Array, position: Array, length: Array) -> Array:
-            return self._rotate(x[:, None], position[None], self._frequencies(length))[:, 0]
-
-        return jax.vmap(jax.vmap(token, (1, 0, 0), 1))(x, positions, lengths)
-
-    def _rotate(self, x: Array, positions: Array, frequencies: Array) -> Array:
-        return F.rotary_embedding(x, positions, frequencies, scale=self.scale)
-
-    def _frequencies(self, length: Array) -> Array:
+    def at(self, length: Array | None) -> Array:
+        """The frequencies for an input of this length, which only two kinds need."""
         frequencies = jnp.asarray(self.frequencies)
+        if length is None or self.kind not in _BY_LENGTH:
+            return frequencies
         if self.kind == "longrope":
             return jnp.where(length > self.trained_length, jnp.asarray(self.long_frequencies), frequencies)
         # The slowest pair is slowed by the whole stretch, and the fastest not at all.
         stretch = 1 + self.factor * jnp.maximum(length / self.trained_length - 1, 0)
         return frequencies / stretch ** jnp.linspace(0, 1, len(frequencies))
+
+
+class Rotary(Varying):
+    """Rotates queries or keys of `(batch, heads, length, width)` by their positions."""
+
+    varying = ("stretch",)
+
+    def __init__(self, config: Config, width: int, max_positions: int) -> None:
+        c = _read(config, max_positions)
+        plain, kind = F.rotary_frequencies(width, c.rope_theta), c.rope_type
+        trained = max_positions if kind == "dynamic" else c.original_max_position_embeddings
+        stretched = int(trained * c.factor) if kind in ("linear", "dynamic", "yarn") else 0
+        self.stretch: Any = Stretch(
+            kind=kind,
+            factor=c.factor,
+            scale=_attention_factor(c),
+            trained_length=trained,
+            max_length=max(max_positions, stretched),
+            frequencies=tuple((plain / _slowdown(c, plain)).tolist()),
+            long_frequencies=tuple((plain / c.long_factor).tolist()) if kind == "longrope" else None,
+        )
+
+    def forward(self, x: Array, tokens: Tokens) -> Array:
+        positions = tokens.positions
+        if all(stretch.kind not in _BY_LENGTH for stretch in jax.tree.leaves(self.stretch)):
+            return self._rotate(x, positions, None)
+        if tokens.documents is None:
+            return self._rotate(x, positions, jnp.max(positions) + 1)
+        # These kinds depend on the input's length, so a packed document needs frequencies of its own.
+        positions = jnp.broadcast_to(positions, tokens.documents.shape)
+        lengths = jnp.where(tokens.documents.any(), tokens.lengths(), jnp.max(positions) + 1)
+
+        def token(x: Array, position: Array, length: Array) -> Array:
+            return self._rotate(x[:, None], position[None], length)[:, 0]
+
+        return jax.vmap(jax.vmap(token, (1, 0, 0), 1))(x, positions, lengths)
+
+    def _rotate(self, x: Array, positions: Array, length: Array | None) -> Array:
+        if not isinstance(self.stretch, tuple):
+            return F.rotary_embedding(x, positions, self.stretch.at(length), scale=self.stretch.scale)
+        distinct = list(dict.fromkeys(self.stretch))
+        own = self._of_layer(tuple(map(distinct.index, self.stretch)))
+        frequencies = jnp.stack([stretch.at(length) for stretch in distinct])[own]
+        scale: Any = jnp.asarray([stretch.scale for stretch in distinct])[own]
+        return F.rotary_embedding(x, positions, frequencies, scale=scale)
 
 
 def with_rope_changes(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -154,7 +183,7 @@ def _read(config: Config, max_positions: int) -> _Options:
     """The options, from `rope_parameters` or from the older `rope_scaling` and `rope_theta`."""
     values = config.read(_Sections).section
     if any(isinstance(value, dict) for value in values.values()):
-        raise NotImplementedError("rotary options for each type of layer are not implemented.")
+        raise NotImplementedError("rotary options for each type of layer are not implemented in this family.")
     for options in (config, Config(values)):
         options.require(partial_rotary_factor=1.0, rope_interleaved=False, mrope_section=None)
 

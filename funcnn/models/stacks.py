@@ -8,8 +8,8 @@ from funcnn.core.node import altered, children, walk
 from funcnn.core.rewrite import rebuild
 from funcnn.layers import Remat, Scan
 from funcnn.models import imported
-from funcnn.models.blocks import CausalAttend
 from funcnn.models.decoder import Decoder
+from funcnn.models.varying import Varying
 
 Policy = bool | Callable[..., Any]
 
@@ -62,10 +62,12 @@ def _block_lists(module: Module) -> tuple[str, ...]:
 
 def _joined(blocks: list[Module]) -> Module:
     """The block that stands for all of a decoder's, which differ only in the settings of their attention."""
-    layers = [layer for block in blocks for _, layer in walk(block) if isinstance(layer, CausalAttend)]
+    layers = [layer for block in blocks for _, layer in walk(block) if isinstance(layer, Varying)]
 
     def join(_: Module, module: Module) -> Module:
-        return module.joined(layers) if isinstance(module, CausalAttend) else module
+        if not isinstance(module, Varying):
+            return module
+        return module.joined([layer for layer in layers if type(layer) is type(module)])
 
     first, *others = (rebuild(block, join) for block in blocks)
     for index, block in enumerate(others, 1):

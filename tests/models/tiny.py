@@ -16,11 +16,15 @@ VOCABULARY = 67
 _TOKENS = {"vocab_size": VOCABULARY, "eos_token_id": 1, "bos_token_id": 2}
 _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = {**_SIZES, "hidden_size": 32, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_GEMMA = {**_LLAMA, "head_dim": 6, "query_pre_attn_scalar": 5, "sliding_window": 3, "num_hidden_layers": 3}
 SMALL = {
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 64},
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 6},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": {**_GEMMA, "sliding_window_pattern": 2},
     "t5": {
         "d_model": 16,
         "d_kv": 8,
