@@ -25,6 +25,7 @@ from rich.table import Table
 import funcnn as fn
 import funcnn.functional as F
 from benchmarks.turns import race
+from funcnn.models.imported import configured
 
 RATE, CLASSES = 1e-4, 10
 _BLOCKS = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 1024}
@@ -177,7 +178,8 @@ def seconds_to_trace(layers=32):
     """From the configuration of Qwen3-8B's width to the lowered program of its gradient."""
     started = time.perf_counter()
     options = {"model_type": "qwen3", "num_hidden_layers": layers, "num_key_value_heads": 8}
-    model = fn.models.from_config(options | {"intermediate_size": 12288}, architecture="Qwen3ForCausalLM")
+    # from_config would build funcnn's own Qwen3.
+    model = configured(fn.models.Config(options | {"intermediate_size": 12288}), {}, "Qwen3ForCausalLM", None)
     params, ids = jax.eval_shape(model.init, jax.random.key(0)), np.zeros((1, 2048), np.int32)
     state, built = model.init_state(), time.perf_counter()
     jax.jit(jax.grad(lambda params, ids: model.apply(params, ids, labels=ids, state=state).loss)).lower(

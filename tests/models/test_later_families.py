@@ -72,9 +72,12 @@ def test_logits_and_greedy_tokens_match_without_pytorch(architecture, tmp_path, 
         for package in ("torch", "transformers"):
             patch.setitem(sys.modules, package, None)
         model, params, _ = from_pretrained(tmp_path, scan=architecture == "Gemma3ForCausalLM")
-    tiny.assert_same_outputs(reference, model, params)
+    inputs = tiny.batch()
+    # What the padding itself gives depends on which of its attentions transformers uses.
+    real = inputs["attention_mask"] == 1
+    assert_near(tiny.outputs(model, params, inputs)[0][real], tiny.torch_outputs(reference, inputs)[0][real])
 
-    ids, mask = (array[[0, 2], :7] for array in tiny.batch().values())
+    ids, mask = (array[[0, 2], :7] for array in inputs.values())
     options = {"max_new_tokens": 6, "eos_token_id": -1, "pad_token_id": 0}
     want = reference.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), **options)
     got = fn.models.generate(model, params, ids, 6, attention_mask=mask, eos_token_id=())

@@ -16,9 +16,9 @@ SMALL = {
     "vit": _IMAGES,
     "roberta": {**_TOKENS, **_BLOCK},
     "bert": {**_TOKENS, **_BLOCK},
-    "qwen3": _DECODER,
-    "mixtral": {**_DECODER, "num_local_experts": 4},
-    "gemma3_text": {
+    "granite": _DECODER,
+    "olmoe": {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2},
+    "olmo3": {
         **_DECODER,
         "num_hidden_layers": 2,
         "layer_types": ["sliding_attention", "full_attention"],

@@ -29,8 +29,8 @@ def greedy(reference, inputs, **options):
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        ("Qwen3ForCausalLM", {"model": 2}),
-        ("Gemma3ForCausalLM", {"remat": True}),  # a sliding window
+        ("GraniteForCausalLM", {"model": 2}),
+        ("Olmo3ForCausalLM", {"remat": True}),  # a sliding window
         (
             "GPTNeoForCausalLM",
             {},
@@ -74,11 +74,11 @@ def test_the_decoders_first_tokens_can_be_given(tmp_path):
 
 
 def test_a_model_that_cannot_generate_so_raises(tmp_path):
-    make("Qwen3ForCausalLM", tmp_path)
+    make("GraniteForCausalLM", tmp_path)
     model, params, state = from_pretrained(tmp_path)
     with pytest.raises(TypeError, match="decoder_input_ids is for"):
         generate(model, params, IDS, decoder_input_ids=[[3]], state=state)
-    model, params, state = from_pretrained(tmp_path, architecture="Qwen3Model")
+    model, params, state = from_pretrained(tmp_path, architecture="GraniteModel")
     with pytest.raises(TypeError, match="Load a language model"):
         generate(model, params, IDS, state=state)
     make("GPTNeoForCausalLM", tmp_path)

@@ -40,7 +40,7 @@ def assert_same_weights(reference, model, params, state):
     "architecture",
     [
         VIT,  # renamed keys
-        "MixtralForCausalLM",  # fused experts
+        "OlmoeForCausalLM",  # fused experts
         "BartForConditionalGeneration",  # ties, and a buffer
         "Wav2Vec2ForCTC",  # weight norm
         "BertForNextSentencePrediction",  # a head that our family lacks
@@ -152,31 +152,31 @@ def test_a_missing_head_or_expert_raises_unless_it_is_ignored(tmp_path):
         from_pretrained(tmp_path)
     assert "classifier" in from_pretrained(tmp_path, ignore="classifier.*")[1]
 
-    make("MixtralModel", tmp_path)
-    rewrite(tmp_path, lambda t: {k: v for k, v in t.items() if "experts.2.w1" not in k})
+    make("OlmoeModel", tmp_path)
+    rewrite(tmp_path, lambda t: {k: v for k, v in t.items() if "experts.2.gate_proj" not in k})
     with pytest.raises(ValueError, match="gate_up_proj"):
         from_pretrained(tmp_path)
 
 
 def test_the_dtype_is_float32_unless_one_is_asked_for(tmp_path):
-    reference = make("MixtralForCausalLM").bfloat16()
+    reference = make("OlmoeForCausalLM").bfloat16()
     reference.save_pretrained(tmp_path)
     assert {leaf.dtype for leaf in jax.tree.leaves(from_pretrained(tmp_path)[1])} == {jnp.dtype("float32")}
     model, params, state = from_pretrained(tmp_path, dtype=jnp.bfloat16)
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {jnp.dtype("bfloat16")}
     assert_same(reference.float(), model, params, state, tolerance=3e-2)
     save_pretrained(tmp_path, model, params, state)
-    assert reopen(tmp_path, "MixtralForCausalLM").dtype == torch.bfloat16
+    assert reopen(tmp_path, "OlmoeForCausalLM").dtype == torch.bfloat16
 
 
 def test_overrides_reach_the_model_and_its_export(tmp_path):
-    make("Qwen3ForCausalLM", tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    make("GraniteForCausalLM", tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 50.0})
     changes = {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "hidden_act": "relu", "top_k": 7}
     model, params, state = from_pretrained(tmp_path, config=changes)
     rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}
-    assert_same(make("Qwen3ForCausalLM", rope_parameters=rope, hidden_act="relu"), model, params, state)
+    assert_same(make("GraniteForCausalLM", rope_parameters=rope, hidden_act="relu"), model, params, state)
     save_pretrained(tmp_path / "out", model, params, state)
-    again = reopen(tmp_path / "out", "Qwen3ForCausalLM")
+    again = reopen(tmp_path / "out", "GraniteForCausalLM")
     assert (again.config.rope_parameters, again.generation_config.top_k) == (rope, 7)
 
 
@@ -228,14 +228,14 @@ def test_an_absent_library_is_named(config, package, monkeypatch):
 
 
 def test_the_module_is_built_without_its_weights():
-    model = from_config({"model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 2**14})
+    model = from_config({"model_type": "granite", "num_hidden_layers": 3, "hidden_size": 2**14})
     shapes = jax.eval_shape(model.init, jax.random.key(0))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) > 4e9
 
 
-@pytest.mark.parametrize("architecture", ["Qwen3ForCausalLM", "MixtralForCausalLM"])
+@pytest.mark.parametrize("architecture", ["GraniteForCausalLM", "OlmoeForCausalLM"])
 def test_a_model_axis_follows_the_models_own_plan(architecture, tmp_path):
-    reference = make(architecture, tmp_path, tie_word_embeddings=architecture.startswith("Qwen"))
+    reference = make(architecture, tmp_path, tie_word_embeddings=architecture.startswith("Granite"))
     model, params, state = from_pretrained(tmp_path, sharding=plan(data=2, model=2))
     parts = jax.tree.map(lambda leaf: leaf.addressable_shards[0].data.shape, params["model"])
     block = parts["layers"]["0"]
@@ -251,7 +251,7 @@ def test_a_model_axis_follows_the_models_own_plan(architecture, tmp_path):
 
 
 def test_remat_keeps_the_gradients_and_the_export(tmp_path):
-    reference = make("Qwen3ForCausalLM", tmp_path)
+    reference = make("GraniteForCausalLM", tmp_path)
     ids = inputs_for(reference)["input_ids"]
     model, params, state = from_pretrained(tmp_path, remat=True, sharding=plan(model=2))
     assert isinstance(model.model.layers[0], fn.Remat)
@@ -304,7 +304,7 @@ def adapted_model(model, params, where):
 
 @pytest.mark.parametrize(
     ("architecture", "options"),
-    [(VIT, {"num_labels": 3}), ("Qwen3ForCausalLM", {}), ("WhisperForConditionalGeneration", {})],
+    [(VIT, {"num_labels": 3}), ("GraniteForCausalLM", {}), ("WhisperForConditionalGeneration", {})],
 )
 def test_an_adapter_is_the_same_model_here_in_peft_and_merged(architecture, options, tmp_path):
     peft = pytest.importorskip("peft")
@@ -334,8 +334,8 @@ def test_an_adapter_loads_beside_its_base_and_under_older_layer_names(tmp_path):
 
 
 def test_an_adapter_on_a_tied_head_is_exported_untied(tmp_path):
-    make("Gemma3ForCausalLM", tmp_path / "base", tie_word_embeddings=True)
+    make("Olmo3ForCausalLM", tmp_path / "base", tie_word_embeddings=True)
     model, params, state = from_pretrained(tmp_path / "base")
     model, params = adapted_model(model, params, "lm_head")
     save_pretrained(tmp_path / "out", model, params, state)
-    assert_same(reopen(tmp_path / "out", "Gemma3ForCausalLM"), model, params, state)
+    assert_same(reopen(tmp_path / "out", "Olmo3ForCausalLM"), model, params, state)
