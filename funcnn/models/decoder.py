@@ -139,11 +139,16 @@ class CausalLM(WithBody):
         """
         if labels is None and input_ids is None:
             raise ValueError("the loss needs labels when there are no input_ids to predict.")
-        x = self.body(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds)
+        x, penalty = self.penalized(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds)
         tokens = self.body.tokens(input_ids, attention_mask, position_ids, inputs_embeds)
-        if labels is None:
-            return next_token_loss(self.lm_head, x, input_ids, tokens, reduction, self.softcap)
-        return next_token_loss(self.lm_head, x, labels, tokens._replace(mask=None), reduction, self.softcap)
+        if labels is not None:
+            tokens = tokens._replace(mask=None)
+        targets = input_ids if labels is None else labels
+        return next_token_loss(self.lm_head, x, targets, tokens, reduction, self.softcap, penalty)
+
+    def penalized(self, *args: Any, **kwargs: Any) -> tuple[Array, Array | None]:
+        """The body's hidden states, and what the family adds to the mean loss."""
+        return self.body(*args, **kwargs), None
 
     def prefill(self, input_ids: Array, attention_mask: Array, length: int) -> tuple[Array, Caches]:
         """The logits that follow left-padded prompts, and caches with room for `length` tokens."""

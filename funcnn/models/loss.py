@@ -39,11 +39,18 @@ class _Capped:
 
 
 def next_token_loss(
-    head: Any, x: Array, labels: Any, tokens: Tokens, reduction: str, softcap: float | None = None
+    head: Any,
+    x: Array,
+    labels: Any,
+    tokens: Tokens,
+    reduction: str,
+    softcap: float | None = None,
+    penalty: Array | None = None,
 ) -> Array:
     """The cross entropy of `head(x)` at each place, against the label of the next place in the same document.
 
-    The padding of `tokens` neither predicts nor is predicted.
+    The padding of `tokens` neither predicts nor is predicted. A `penalty` is added to the mean, and so to the sum
+    once for each label that counts.
     """
     if np.shape(labels) != x.shape[:2]:
         raise ValueError(
@@ -64,9 +71,11 @@ def next_token_loss(
         losses = projected_loss(
             _Capped(project, softcap), rows, (len(x), classes), targets, reduction=reduction
         )
-    if reduction != "none":
+    if reduction == "none":
+        return jnp.pad(order.parted(losses)[:, :-1], ((0, 0), (1, 0)))
+    if penalty is None:
         return losses
-    return jnp.pad(order.parted(losses)[:, :-1], ((0, 0), (1, 0)))
+    return losses + penalty * (1 if reduction == "mean" else (targets != _IGNORED).sum())
 
 
 def _is_linear(head: Any) -> bool:

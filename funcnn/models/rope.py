@@ -175,6 +175,12 @@ def with_rope_changes(config: Config, changes: Mapping[str, Any]) -> Config:
     return config.with_(**changes).without("rope_parameters", "rope_scaling", "rope_theta").with_(**spelled)
 
 
+def with_default_theta(config: Config, theta: float) -> Config:
+    """`config` with a family's own base, unless it names one."""
+    named = "rope_theta" in config or "rope_theta" in config.read(_Sections).section
+    return config if named else config.with_(rope_theta=theta)
+
+
 def _kind(section: Mapping[str, Any]) -> Any:
     return section.get("rope_type", section.get("type", "default"))
 

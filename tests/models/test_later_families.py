@@ -1,6 +1,5 @@
 """The families that share Llama's decoder and change its blocks, against transformers."""
 
-import json
 import shutil
 import sys
 
@@ -29,6 +28,8 @@ FAMILIES = {
         {"rope_scaling": YARN, "rope_theta": 300.0, "rope_local_base_freq": 20.0},
         {"data": 2, "fsdp": ("data", "context"), **SPLIT},
     ),
+    "MixtralForCausalLM": ({"sliding_window": 4}, {"expert": 2, "model": 2}),
+    "Qwen3MoeForCausalLM": ({"use_sliding_window": True, "sliding_window": 4}, {"expert": 2, **SPLIT}),
 }
 
 
@@ -36,10 +37,9 @@ def stored(folder):
     return load_file(folder / "model.safetensors")
 
 
-def configure(folder, *removed, **options):
-    path = folder / "config.json"
-    kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in removed}
-    path.write_text(json.dumps(kept | options))
+def assert_moved_by_gradient(reference, after):
+    for name, weight in reference.named_parameters():
+        assert_near((weight - after.get_parameter(name)).detach(), weight.grad, 2e-4, name)
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
@@ -60,9 +60,7 @@ def test_a_packed_step_on_a_mesh_matches_transformers_and_reopens_there(architec
 
     save_pretrained(tmp_path / "out", model, run.params)
     assert stored(tmp_path / "out").keys() == stored(tmp_path / "in").keys()
-    after = tiny.reopen(tmp_path / "out", architecture)
-    for name, weight in reference.named_parameters():
-        assert_near((weight - after.get_parameter(name)).detach(), weight.grad, 2e-4, name)
+    assert_moved_by_gradient(reference, tiny.reopen(tmp_path / "out", architecture))
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
@@ -94,6 +92,50 @@ def test_the_defaults_are_transformers(architecture):
     assert (bare.lm_head.weight is bare.model.embed_tokens.weight) == full["tie_word_embeddings"]
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         assert bare.config.get(name) == full[name]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "accumulate"),
+    [
+        ("MixtralForCausalLM", {}, 2),
+        ("Qwen3MoeForCausalLM", {"mlp_only_layers": [0], "norm_topk_prob": True}, 1),
+    ],
+)
+def test_the_balancing_loss_is_added_as_in_transformers(architecture, options, accumulate, tmp_path):
+    reference = tiny.make(architecture, tmp_path, router_aux_loss_coef=0.5, **options)
+    batch = tiny.batch()
+    batch["labels"] = np.where(
+        batch["attention_mask"].cumsum(1) * batch["attention_mask"] > 1, batch["input_ids"], -100
+    )
+    want = reference(
+        **{name: torch.tensor(value) for name, value in batch.items()}, output_router_logits=True
+    )
+    want.loss.backward()
+
+    stack = {} if options else {"scan": True, "remat": True}
+    model, params, _ = from_pretrained(tmp_path, config={"output_router_logits": True}, **stack)
+
+    def loss(model, b):
+        if accumulate > 1:
+            return model.loss(**b)
+        return model.loss(**b, reduction="sum") / (b["labels"] != -100).sum()
+
+    step = fn.train_step(model, loss, optax.sgd(1.0), accumulate=accumulate)
+    run, metrics = step(fn.TrainState.create(params, optax.sgd(1.0), rng=KEY), batch)
+    assert_near(metrics["loss"], want.loss, 1e-5)
+    save_pretrained(tmp_path / "out", model, run.params)
+    assert_moved_by_gradient(reference, tiny.reopen(tmp_path / "out", architecture))
+
+
+@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "Qwen3MoeModel"])
+def test_fused_experts_load_as_the_hubs_keys_do(architecture, tmp_path):
+    reference = tiny.make(architecture, tmp_path / "apart")
+    reference.save_pretrained(tmp_path / "fused", save_original_format=False)
+    assert any(key.endswith("gate_up_proj") for key in stored(tmp_path / "fused"))
+    model, params, _ = from_pretrained(tmp_path / "fused", sharding=plan(expert=2, model=2), scan=True)
+    got, want = fn.checkpoint.state_dict(model, params), stored(tmp_path / "apart")
+    assert got.keys() == want.keys()
+    assert all(np.array_equal(got[key], want[key]) for key in want)
 
 
 OLDER = {"rope_scaling": LINEAR, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
@@ -132,6 +174,8 @@ def test_gemma3s_rotary_overrides_keep_what_they_do_not_name(spelling, changes, 
         ("Qwen3Model", {"mlp_bias": True}, ValueError, "mlp_bias, which this Qwen3Model does not read"),
         ("Qwen3Model", {"sliding_window": 4}, ValueError, "sliding_window, which"),
         ("Qwen3Model", {"window": 4}, ValueError, "window, which"),
+        ("MixtralForCausalLM", {"router_aux_loss_coef": 0.1}, ValueError, "router_aux_loss_coef, which"),
+        ("Qwen3MoeModel", {"num_experts_per_tok": 5}, ValueError, "5"),
         ("Gemma2Model", {"hidden_act": "relu"}, ValueError, "hidden_act, which"),
         ("Gemma2Model", {"final_logit_softcapping": 3.0}, ValueError, "final_logit_softcapping, which"),
         ("Gemma2Model", {"attn_logit_softcapping": 0}, ValueError, "positive or null"),

@@ -171,7 +171,7 @@ def test_a_users_class_loads_shards_and_saves(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"model_type": "mine", "width": 3}', "utf-16")
     with pytest.raises(
-        ValueError, match=r"unknown model family 'mine'.*gpt2, llama, mistral, qwen2, t5, bert"
+        ValueError, match=r"unknown model family 'mine'.*gpt2, llama, mistral, .*, t5, bert"
     ):
         from_pretrained(tmp_path)
     model, params, _ = from_pretrained(

@@ -23,6 +23,8 @@ SMALL = {
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": {**_LLAMA, "head_dim": 6},
+    "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "qwen3_moe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3_text": {**_GEMMA, "sliding_window_pattern": 2},
     "t5": {
