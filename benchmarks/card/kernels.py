@@ -11,6 +11,7 @@ import numpy as np
 import funcnn as fn
 import funcnn.functional as F
 from funcnn.ops.grouped import grouped_product
+from funcnn.ops.routing import Routes, routed
 from funcnn.ops.wide import wide_linear
 
 CUDNN = "__cudnn$fmha"
@@ -87,6 +88,15 @@ def _products(n):
     def grouped(ends, x, weights):
         return grouped_product(x, weights, ends)
 
+    def expert(weight, _, rows, __):
+        return F.silu(F.linear(rows, weight))
+
+    def experts(x, shares, weights):
+        # Uneven loads, and an expert without any.
+        first = np.random.default_rng(0).choice(3, len(x), p=[0.7, 0.29, 0.01])
+        routes = Routes(np.int32([first, first + 1]).T, shares)
+        return routed(x, routes, weights, None, expert=expert, among=len(weights))
+
     def loss(x, weight):
         return F.linear_cross_entropy(x / 8, weight, np.arange(len(x)) % len(weight))
 
@@ -96,6 +106,7 @@ def _products(n):
         **{f"FP8, {recipe}": on_cpu(partial(fp8, recipe), shapes, tolerance=0.01) for recipe in recipes},
         "grouped product": Check(partial(grouped, np.int32([n, n, 3 * n - 1])), [(4 * n, n), (3, n, n)]),
         "float32 weight gradient": Check(lambda x, w: wide_linear(x, w.astype(jnp.float32), None), shapes),
+        "routed experts": Check(experts, [(4 * n, n), (4 * n, 2), (5, n, n)]),
         "chunked loss": on_cpu(loss, shapes),
         # TF32 would be off by 3e-4.
         "float32 linear": on_cpu(F.linear, shapes, "float32", 2e-5),

@@ -79,7 +79,8 @@ def _trained_together(arrays: list[Array]) -> list[Array]:
 @partial(_trained_together.defjvp, symbolic_zeros=True)
 def _trained_together_jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
     moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
-    _, slopes = jax.jvp(together, *([list(compress(side[0], moving))] for side in (primals, tangents)))
+    arrays, slopes = (list(compress(side[0], moving)) for side in (primals, tangents))
+    _, slopes = jax.jvp(together, (arrays,), (slopes,))
     return _trained_together(*primals), merged(moving, slopes, tangents[0])
 
 
@@ -140,7 +141,7 @@ def projected_cross_entropies(
         return lax.with_sharding_constraint(x, split.update(spec=spec))
 
     arrays, tree = jax.tree.flatten((shared, rows))
-    shared, rows = tree.unflatten(_trained_together(arrays))
+    shared, rows = jax.tree.unflatten(tree, _trained_together(arrays))
     # With a copy of the matrix for each device's rows, it is gathered before the loop and its gradient is summed
     # after it. The other dimensions are left to XLA, so a vocabulary that another axis splits stays split.
     even = len(x) - len(x) % ways
