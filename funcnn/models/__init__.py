@@ -1,4 +1,4 @@
-"""Pretrained GPT-2, Llama, T5, BERT and ResNet: loading, generating, and saving for transformers and timm."""
+"""Pretrained language models, BERT and ResNet: loading, generating, and saving for transformers and timm."""
 
 from funcnn.models.adapters import load_adapter, save_adapter
 from funcnn.models.cache import KVCache

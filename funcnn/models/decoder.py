@@ -57,7 +57,8 @@ class Decoder(Module):
             came = "neither" if input_ids is None else "both"
             raise ValueError(f"expected either input_ids or inputs_embeds, got {came}.")
         tokens = self.tokens(input_ids, attention_mask, position_ids, inputs_embeds)
-        x = floating(inputs_embeds, "inputs_embeds") if input_ids is None else self.embed(input_ids)
+        given: Any = inputs_embeds if input_ids is None else input_ids
+        x = floating(given, "inputs_embeds") if input_ids is None else self.embed(given)
         return self.run(x, tokens, None)[0]
 
     def tokens(self, input_ids: Any, attention_mask: Any, position_ids: Any, inputs_embeds: Any) -> Tokens:

@@ -72,6 +72,8 @@ class Options(llama.WindowOptions):
 
 
 class Block(llama.Block):
+    mlp: Module
+
     def __init__(self, c: Options, index: int, rotary: Rotary) -> None:
         super().__init__(c, index, rotary)
         self.pre_feedforward_layernorm = c.norm(c.hidden_size)
