@@ -10,6 +10,7 @@ from funcnn.layers.experts import *
 from funcnn.layers.inspection import *
 from funcnn.layers.linear import *
 from funcnn.layers.lora import *
+from funcnn.layers.lora_off import *
 from funcnn.layers.loss import *
 from funcnn.layers.norm import *
 from funcnn.layers.padding import *

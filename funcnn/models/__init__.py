@@ -7,6 +7,7 @@ from funcnn.models.export import save_pretrained
 from funcnn.models.generation import generate
 from funcnn.models.pretrained import from_pretrained
 from funcnn.models.registry import from_config
+from funcnn.models.vocabulary import resize_vocabulary
 
 __all__ = [
     "Config",
@@ -15,6 +16,7 @@ __all__ = [
     "from_pretrained",
     "generate",
     "load_adapter",
+    "resize_vocabulary",
     "save_adapter",
     "save_pretrained",
 ]

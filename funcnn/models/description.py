@@ -30,7 +30,7 @@ _TRAINING_SETTINGS = ("dropout", "padding_idx", "momentum")
 
 def named(config: Config, model: Module) -> Config:
     """The configuration with the model's class as its architecture, so that it opens as no other."""
-    family, kind = family_of(config), type(_unwrapped(model))
+    family, kind = family_of(config), type(unwrapped(model))
     if family is UNKNOWN or family is resnet.TIMM or issubclass(kind, Pretrained):
         return config
     names = [name for name, build in family.architectures.items() if build is kind] or [kind.__name__]
@@ -45,7 +45,7 @@ def with_own_output(config: Config, model: Module, params: Tree) -> tuple[Config
     """The same three, with `tie_word_embeddings` off if an adapter has given the output layer its own weight."""
     family = family_of(config)
     build = family.architectures.get((config.get("architectures") or [""])[0])
-    if isinstance(root := _unwrapped(model), Pretrained):
+    if isinstance(root := unwrapped(model), Pretrained):
         build = type(root)
     if build is None or _ties_output(model) or not _ties_output(build(config)):
         return config, model, params
@@ -64,7 +64,7 @@ def _ties_output(model: Module) -> bool:
 
 def differences(config: Config, model: Module) -> list[str]:
     """How the model differs from the one that its class builds from the configuration."""
-    model = _unwrapped(model)
+    model = unwrapped(model)
     try:
         expected = type(model)(config)  # type: ignore[call-arg]
     except Exception:
@@ -74,8 +74,9 @@ def differences(config: Config, model: Module) -> list[str]:
     return [*_layer_differences(_layers(model), _layers(expected)), *_key_differences(model, expected)]
 
 
-def _unwrapped(model: Module) -> Module:
-    return _unwrapped(model.module) if isinstance(model, Remat) else model
+def unwrapped(model: Module) -> Module:
+    """The model inside any `Remat`."""
+    return unwrapped(model.module) if isinstance(model, Remat) else model
 
 
 def _kind(layer: Module) -> type:
@@ -113,7 +114,7 @@ def _layer_differences(
             for key, value in _settings(other).items() if _kind(other) is not Identity else ():
                 own = _settings(layer).get(key, value)
                 is_setting = not any(isinstance(one, Node | Leaf | Config) for one in (own, value))
-                if is_setting and key not in _TRAINING_SETTINGS and not _same(own, value):
+                if is_setting and key not in _TRAINING_SETTINGS and not same(own, value):
                     yield f"{name}.{key} is {own!r:.80}, not {value!r:.80}".lstrip(".")
 
 
@@ -131,20 +132,20 @@ def _same_kind(layer: Module, other: Module) -> bool:
     return _kind(layer) is _kind(other) or (is_stack and type(other).__module__.startswith("funcnn."))
 
 
-def _same(first: Any, second: Any, depth: int = 6) -> bool:
+def same(first: Any, second: Any, depth: int = 6) -> bool:
     """Equality that looks inside the functions and objects which each call of a constructor makes anew."""
     if first is second or depth == 0:
         return True
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(
-            _same(a, b, depth - 1) for a, b in zip(first, second, strict=True)
+            same(a, b, depth - 1) for a, b in zip(first, second, strict=True)
         )
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(
-            _same(first[key], second[key], depth - 1) for key in first
+            same(first[key], second[key], depth - 1) for key in first
         )
     if type(first) is type(second) and type(first).__eq__ is object.__eq__ and not isinstance(first, type):
-        return _same(_parts(first), _parts(second), depth - 1)
+        return same(_parts(first), _parts(second), depth - 1)
     return bool(np.array_equal(first, second) if hasattr(first, "shape") else first == second)
 
 
