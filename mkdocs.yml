@@ -15,6 +15,8 @@ nav:
   - fp8.md
   - pretrained.md
   - decoders.md
+  - chat.md
+  - fp8-checkpoints.md
   - hub.md
   - performance.md
   - architecture.md

@@ -1,6 +1,7 @@
 """From `params` and `state` to a state dict, and to safetensors files that PyTorch opens."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -87,6 +88,18 @@ def _exported(slot: Slot, stored: Any, layer: Shape) -> Any:
     return np.array(to_host(value), wide)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Export:
+    """The `make` of a tensor that is one layer of a stored leaf."""
+
+    slot: Slot
+    stored: Any
+    layer: Shape
+
+    def __call__(self) -> Any:
+        return _exported(self.slot, self.stored, self.layer)
+
+
 def state_dict(model: Module, params: Tree, state: Tree | None = None) -> dict[str, Any]:
     """The arrays under PyTorch's keys, in its order and shapes, whatever form the model stores them in.
 
@@ -123,7 +136,7 @@ def plan_tensors(
         values = jax.eval_shape(type(stored).dequantize, stored) if isinstance(stored, Encoded) else stored
         wide = _wide_dtype(slot, stored)
         dtype = values.dtype if wide is None else wide
-        tensors[name] = Tensor(slot.leaf.shape, dtype, functools.partial(_exported, slot, stored, layer))
+        tensors[name] = Tensor(slot.leaf.shape, dtype, Export(slot, stored, layer))
     return tensors
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from funcnn.checkpoint.block_scaled import Dequantized
 from funcnn.checkpoint.boxes import Box, block_shape, blocks, box_of, box_shape, whole, within
 from funcnn.checkpoint.tensor import FileTensor, aligned_copy
 from funcnn.checkpoint.torch_file import is_torch_tensor, torch_to_numpy
@@ -16,7 +17,10 @@ from funcnn.core.explicit import on_auto_axes
 from funcnn.core.forms import Region, Shape
 from funcnn.core.leaves import Leaf
 from funcnn.core.paths import Path
+from funcnn.core.placement import put
 from funcnn.core.slots import Slot
+from funcnn.fp8.blocks import BlockScaled, BlockScaledTensor, grid_of
+from funcnn.fp8.rounding import E4M3
 
 _COMPARED_ELEMENTS = 1 << 20
 
@@ -164,6 +168,21 @@ def _layer_by_layer(slot: Slot, layers: Mapping[Shape, Copies], sharding: Any, d
     return stored if sharding is None else jax.device_put(stored, places)
 
 
+def _as_published(slot: Slot, layers: Mapping[Shape, Copies], sharding: Any, encoding: BlockScaled) -> Any:
+    """The checkpoint's own FP8 values and scales. Blocks that hold only padding get a scale of 1."""
+    values = {layer: {key: one.value for key, one in copies.items()} for layer, copies in layers.items()}
+    scale, grid = (
+        np.ones(grid_of(slot.shape, encoding.block), np.float32),
+        grid_of(slot.leaf.shape, encoding.block),
+    )
+    for layer, copies in layers.items():
+        scales = {key: one.scale for key, one in copies.items()}
+        scale[layer][: grid[0], : grid[1]] = _fetch(scales, whole(grid), scale.dtype)
+    where: Any = slot.spread(sharding)
+    where = where.scale if isinstance(where, BlockScaledTensor) else where
+    return BlockScaledTensor(_from_host(slot, values, sharding, E4M3), put(scale, where), encoding)
+
+
 def place(slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None, dtype: Any) -> Any:
     """The stored leaf. Of a tensor on the host or in a file, only this process's parts are read."""
     if sharding is not None:
@@ -171,6 +190,10 @@ def place(slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None,
             sharding.shard_shape(slot.shape)
         except (ValueError, IndexError) as error:
             raise ValueError(f"{slot.name}: {error}") from error
+    if isinstance(encoding := slot.leaf.encoding, BlockScaled):
+        tensors = [tensor for copies in layers.values() for tensor in copies.values()]
+        if all(isinstance(one, Dequantized) and one.block == encoding.block for one in tensors):
+            return _as_published(slot, layers, sharding, encoding)
     if slot.stack and slot.leaf.encoding is not None:
         depth = len(slot.stack)
         if sharding is None or (isinstance(sharding, NamedSharding) and not any(sharding.spec[:depth])):

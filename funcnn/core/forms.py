@@ -7,7 +7,7 @@ Subclasses are frozen dataclasses, because models compare, hash and pickle.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from jax import Array
 
@@ -51,6 +51,13 @@ class Encoded(ABC):
 
 class Encoding(ABC):
     """A change of representation that runs on the device, on one layer's laid-out array."""
+
+    is_coarse: ClassVar[bool] = False
+    """Whether encoding would round a small change of the values away."""
+
+    def holds(self, value: object) -> bool:
+        """Whether a stored leaf must be taken as it is, since decoding and encoding it again could change it."""
+        return False
 
     @abstractmethod
     def encode(self, array: Array) -> Encoded:

@@ -120,15 +120,23 @@ def _take(slot: Slot, spare: dict[str, Any]) -> Any:
     keys = [slot.keys(layer)[0] for layer in np.ndindex(slot.stack)]
     if not all(key in spare for key in keys):
         return None
-    layers = jnp.stack([_decoded(copied(spare.pop(key))) for key in keys])
-    return layers.reshape(slot.stack + layers.shape[1:])
+    layers = [copied(spare.pop(key)) for key in keys]
+    if not all(_is_stored(slot, layer, len(slot.stack)) for layer in layers):
+        layers = list(map(_decoded, layers))
+    return jax.tree.map(lambda *parts: jnp.stack(parts).reshape(slot.stack + np.shape(parts[0])), *layers)
+
+
+def _is_stored(slot: Slot, value: Any, unstacked: int = 0) -> bool:
+    encoding = slot.leaf.encoding
+    return encoding is not None and encoding.holds(value) and value.shape == slot.shape[unstacked:]
 
 
 def _convert(slot: Slot, value: Any, sharding: Sharding | None, dtype: DTypeLike | None) -> Any:
     """A reused leaf in the slot's stored form. It keeps its dtype and placement unless others are asked for."""
-    value = _decoded(copied(value))
-    if slot.leaf.layout is not None and np.shape(value) == slot.stack + slot.leaf.shape:
-        value = on_auto_axes(slot.per_layer(slot.leaf.layout.pack))(value)
-    slot.check(value, "reuse")
-    value = slot.encode(jnp.asarray(value, None if dtype is None else slot.dtype(dtype)))
+    if not _is_stored(slot, value):
+        value = _decoded(copied(value))
+        if slot.leaf.layout is not None and np.shape(value) == slot.stack + slot.leaf.shape:
+            value = on_auto_axes(slot.per_layer(slot.leaf.layout.pack))(value)
+        slot.check(value, "reuse")
+        value = slot.encode(jnp.asarray(value, None if dtype is None else slot.dtype(dtype)))
     return value if sharding is None else jax.device_put(value, slot.spread(sharding))

@@ -186,10 +186,12 @@ def _larger(a: Array, b: Array) -> Array:
 
 def _attributes(weight: Param, settings: dict[str, Any]) -> dict[str, Any]:
     """What an `FP8Linear` holds beyond, or in place of, a `Linear`'s attributes."""
-    encoding = None if settings["weight_dtype"] is None else Scaled(settings["weight_dtype"])
+    encoding: Any = None if settings["weight_dtype"] is None else Scaled(settings["weight_dtype"])
     history = None
     if settings["recipe"] == "delayed":
         history = Buffer((settings["history_length"],), init.zeros, persistent=False).with_(merge=_larger)
+    if encoding is None and not isinstance(weight.encoding, Scaled):
+        encoding = weight.encoding
     weight = weight if weight.encoding == encoding else weight.with_(encoding=encoding)
     return settings | {"weight": weight, "amax_history": history}
 

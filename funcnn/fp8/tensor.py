@@ -150,8 +150,14 @@ def is_scaled(leaf: Any) -> bool:
 
 
 def dequantize(tree: Any) -> Any:
-    """A `ScalingTensor`, or a tree that holds some, with each as a float32 array. Other leaves stay."""
-    return jax.tree.map(lambda leaf: leaf.dequantize() if is_scaled(leaf) else leaf, tree, is_leaf=is_scaled)
+    """A tree with each `ScalingTensor` or `BlockScaledTensor` as the array that it stands for. Other leaves stay."""
+
+    def is_encoded(leaf: Any) -> bool:
+        return isinstance(leaf, Encoded)
+
+    return jax.tree.map(
+        lambda leaf: leaf.dequantize() if is_encoded(leaf) else leaf, tree, is_leaf=is_encoded
+    )
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from funcnn.core.rewrite import rebuild, swap_leaves
 from funcnn.core.scope import gather
 from funcnn.core.selection import Where, select
 from funcnn.core.slots import Slot, entries, slots
+from funcnn.layers.decoding import decoded
 from funcnn.layers.dropout import Dropout
 from funcnn.layers.linear import Linear
 from funcnn.layers.ties import untie
@@ -181,7 +182,8 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
     """The model without its adapters, and its parameters with each adapter added to its weight.
 
     The weights keep their dtype, placement and stored form. What `lora` froze can train again. A layer whose
-    weight is tied to a layer without this adapter gets a weight of its own.
+    weight is tied to a layer without this adapter gets a weight of its own. A weight that was kept in FP8 is
+    dequantised, since FP8 would round most of the adapter away.
     """
     if not adapters_of(model):
         raise ValueError(
@@ -197,6 +199,7 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
     factors = dict.fromkeys(table[id(adapter.lora_A.weight)] for adapter in adapters_of(model).values())
     weights = [[(*path[:-2], "weight") for path in factor.paths] for factor in factors]
     model, params = untie(model, params, weights)
+    model, params = decoded(model, params, [adapter.weight for adapter in adapters_of(model).values()])
     values, table = gather(model, params, "params"), slots(model)
     distinct = {id(adapter.lora_A.weight): adapter for adapter in adapters_of(model).values()}
     for adapter in distinct.values():

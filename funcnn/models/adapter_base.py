@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcnn import checkpoint
+from funcnn.checkpoint.block_scaled import Dequantized
 from funcnn.checkpoint.export import to_host
 from funcnn.checkpoint.matching import match
 from funcnn.core import Module
@@ -16,10 +17,12 @@ from funcnn.core.paths import Tree, listing
 from funcnn.core.rewrite import rebuild
 from funcnn.core.scope import gather
 from funcnn.core.slots import Slot, entries, slots
+from funcnn.fp8.blocks import BlockScaledTensor
 from funcnn.layers.lora import LoRA, Source, adapters_of, origins
 from funcnn.models.config import Config
 from funcnn.models.description import has_layers_of
 from funcnn.models.family import Family
+from funcnn.models.fp8_loading import read_weights
 from funcnn.models.imported import root_of
 from funcnn.models.keys import renamer
 from funcnn.models.registry import UNKNOWN, family_of
@@ -37,7 +40,7 @@ def changed_since_loading(model: Module, params: Tree, held: Collection[Slot]) -
     for _, part, origin in origins(model):
         try:
             found = list(_stored(origin.source.folder, part)) if origin.source else []
-        except (OSError, ValueError):
+        except (OSError, ValueError, NotImplementedError):
             continue  # The adapter is worth saving even if its base is gone.
         for own, layer, tensor in found:
             slot = table[id(own.leaf)]
@@ -87,7 +90,7 @@ def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slo
 
 def _stored(folder: Path, model: Module) -> Iterator[tuple[Slot, Shape, Any]]:
     """The folder's unread tensor for each layer of each parameter that it has."""
-    tensors = family_of_model(model).from_file(checkpoint.read(folder))
+    tensors = family_of_model(model).from_file(read_weights(folder))
     if (root := root_of(model)) is not None:
         library, module = root.origin()
         tensors = library.from_file(module, tensors)
@@ -103,6 +106,7 @@ def _is_equal(slot: Slot, layer: Shape, value: Any, tensor: Any) -> bool:
         return False
     weight = to_host(slot.logical(value, layer))
     expected = np.asarray(tensor).astype(weight.dtype, copy=False)
-    if isinstance(value, Encoded):
+    is_kept = isinstance(value, BlockScaledTensor) and isinstance(tensor, Dequantized)
+    if isinstance(value, Encoded) and not is_kept:
         expected = np.asarray(slot.leaf._load(slot.leaf._store(jnp.asarray(expected))))
     return np.array_equal(weight, expected)

@@ -33,7 +33,7 @@ _FILES = (
 COMPANIONS = (*_FILES, "[0-9]_[A-Z]*/*")
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 # Saving a model again changes these options.
-_INCIDENTAL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+_INCIDENTAL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", "quantization_config")
 _RECORD = "funcnn.files"
 
 

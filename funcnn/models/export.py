@@ -1,11 +1,8 @@
 """From a model and its arrays to a folder for transformers or timm."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
 
-import jax
-import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from funcnn.checkpoint.export import plan_tensors, write_weights
 from funcnn.checkpoint.files import json_bytes, local_path
@@ -16,6 +13,8 @@ from funcnn.models import imported, resnet
 from funcnn.models.companions import CONFIG, changes_to, record_of
 from funcnn.models.config import Config
 from funcnn.models.description import differences, named, with_own_output
+from funcnn.models.export_dtype import in_dtype, main_dtype
+from funcnn.models.fp8_loading import OPTION
 from funcnn.models.generation_config import GENERATION_CONFIG, generation_options
 from funcnn.models.registry import family_of
 
@@ -26,6 +25,7 @@ def save_pretrained(
     params: Tree,
     state: Tree | None = None,
     *,
+    dtype: DTypeLike | None = None,
     max_shard_size: int | str = "5GB",
 ) -> None:
     """Writes a folder that transformers or timm opens, and `from_pretrained` too.
@@ -39,6 +39,8 @@ def save_pretrained(
         model: A model that keeps its `Config` as `config`, in any form: tensor-parallel, FP8 or with adapters.
         params: Its parameters.
         state: Its buffers.
+        dtype: The dtype of the parameters in the files; by default their own. `jnp.float8_e4m3fn` writes the
+            blocks' linear layers as block-scaled FP8.
         max_shard_size: Past this size the weights are written as shards with an index.
 
     Raises:
@@ -56,9 +58,6 @@ def save_pretrained(
     config, model, params = with_own_output(named(config, model), model, params)
     config, family = config.without("transformers_weights"), family_of(config)
     root = imported.root_of(model)
-    if family is not resnet.TIMM and (root is None or "model_type" in config):
-        # transformers casts the weights to the dtype that the configuration names.
-        config = config.without("torch_dtype").with_(dtype=_main_dtype(params))
     if found := differences(config, model):
         more = f"\n  and {len(found) - 5} more" if len(found) > 5 else ""
         raise ValueError(
@@ -69,19 +68,27 @@ def save_pretrained(
             "fn.checkpoint.save."
         )
 
+    if root is None:
+        tensors = family.to_file(plan_tensors(model, params, state, family.file_key, aliases=False), source)
+    else:
+        tensors = imported.exported(root, model, params, state)
+    tensors, quantization = in_dtype(model, tensors, dtype)
+    if family is not resnet.TIMM and (root is None or "model_type" in config):
+        # transformers casts the weights to the dtype that the configuration names.
+        config = config.without("torch_dtype").with_(dtype=main_dtype(params, dtype))
+    if root is None:
+        config = family.file_config(config)
+    if quantization:
+        config = config.with_(**{OPTION: quantization})
+
     def describes(edited: Config) -> bool:
         try:
             edited = family.complete(edited) if root is None else edited
             fits = named(edited, model) == edited and not differences(edited, model)
         except (ValueError, NotImplementedError):
             return False
-        return fits and all(edited.get(name) == config.get(name) for name in ("dtype", "model_type"))
+        return fits and all(edited.get(name) == config.get(name) for name in ("dtype", "model_type", OPTION))
 
-    if root is None:
-        tensors = plan_tensors(model, params, state, family.file_key, aliases=False)
-        config, tensors = family.file_config(config), family.to_file(tensors, source)
-    else:
-        tensors = imported.exported(root, model, params, state)
     files = _files(config, generates=hasattr(model, "prefill"))
     write_weights(
         local_path(folder) / "model.safetensors",
@@ -91,12 +98,6 @@ def save_pretrained(
         rivals=["pytorch_model.bin"],
         metadata=record_of(files),
     )
-
-
-def _main_dtype(params: Mapping[str, Any]) -> str:
-    """The dtype that holds all the parameters exactly."""
-    dtypes = {leaf.dtype for leaf in jax.tree.leaves(params) if jnp.issubdtype(leaf.dtype, jnp.floating)}
-    return str(dtypes.pop()) if len(dtypes) == 1 else "float32"
 
 
 def _files(config: Config, generates: bool) -> dict[str, bytes]:

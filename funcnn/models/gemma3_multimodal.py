@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from funcnn import checkpoint
 from funcnn.checkpoint.export import Tensor
 from funcnn.models import gemma3
 from funcnn.models.config import Config
+from funcnn.models.fp8_loading import read_weights
 
 _OWN = (*(field.name for field in dataclasses.fields(gemma3.Options)), *gemma3.ROPE)
 _TEXT = {*_OWN, "use_bidirectional_attention", "partial_rotary_factor", "is_causal"}
@@ -74,7 +74,7 @@ def _from_file(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def _to_file(tensors: dict[str, Tensor], source: Path | None) -> dict[str, Tensor]:
     try:
-        stored = checkpoint.read(source) if source else {}
+        stored = read_weights(source) if source else {}
     except FileNotFoundError:
         stored = {}
     vision = {key.removeprefix("model."): tensor for key, tensor in stored.items() if _VISION.match(key)}

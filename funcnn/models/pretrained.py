@@ -1,6 +1,7 @@
 """From a transformers or timm folder to a model and its arrays."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.typing import DTypeLike
 
 from funcnn import checkpoint
+from funcnn.checkpoint.block_scaled import paired
 from funcnn.checkpoint.files import local_path, read_json
+from funcnn.checkpoint.matching import match
 from funcnn.checkpoint.sources import steady
 from funcnn.core import Module, replace
 from funcnn.core.node import walk
@@ -27,6 +30,7 @@ from funcnn.models.adapters import base_arguments, load_adapter
 from funcnn.models.companions import COMPANIONS, read_companions
 from funcnn.models.config import Config
 from funcnn.models.family import Family
+from funcnn.models.fp8_loading import OPTION, fp8_keys, from_scheme, scheme_of
 from funcnn.models.generation_config import generation_options, with_generation_options
 from funcnn.models.keys import matching, renamer
 from funcnn.models.registry import UNKNOWN, Architecture, choose, family_of, imported_model, standardized
@@ -52,6 +56,7 @@ def from_pretrained(
     rng: Array | None = None,
     scan: bool = False,
     remat: Policy = False,
+    keep_fp8: bool = False,
 ) -> tuple[Any, Tree, Tree]:
     """A pretrained model with its `params` and `state`.
 
@@ -73,6 +78,8 @@ def from_pretrained(
         scan: Puts a decoder's blocks under one `Scan`, so that any depth compiles as fast as one block. Their
             arrays are stacked in `params`; files keep their keys.
         remat: Puts each block in a `Remat`: True, or one of `jax.checkpoint_policies`.
+        keep_fp8: Leaves the weights of a block-scaled FP8 checkpoint in FP8 and frozen, as a base for LoRA. By
+            default they are dequantised.
     """
     files = ("config.json", ADAPTER_CONFIG, *COMPANIONS)
     folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
@@ -92,6 +99,8 @@ def from_pretrained(
     with contextlib.nullcontext() if revision else steady(folder):
         # Whatever is wrong with the configuration shows before the weights are downloaded.
         original, changes = _read_config(folder, source), config or {}
+        if scheme := scheme_of(original.with_(**changes)):
+            original, changes = original.without(OPTION), {n: v for n, v in changes.items() if n != OPTION}
         model: Any = imported_model(original, changes, architecture, num_labels)
         if model is None:
             build, chosen = choose(_overridden(original, changes), architecture, num_labels)
@@ -100,7 +109,15 @@ def from_pretrained(
             model = _built(build, chosen)
             _check_read(changes, original, chosen, model)
         restacked(model, scan, remat)
+        if keep_fp8 and scheme is None:
+            raise ValueError(
+                f"keep_fp8=True needs a block-scaled FP8 checkpoint, and {source} is none. "
+                "save_pretrained(..., dtype=jnp.float8_e4m3fn) writes one."
+            )
         tensors = checkpoint.read(source, revision=revision)
+    if scheme:
+        tensors = paired(tensors, scheme.encoding.block)
+        scheme = dataclasses.replace(scheme, keys=fp8_keys(tensors))
 
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
     new_head = num_labels is not None or architecture is not None
@@ -122,6 +139,10 @@ def from_pretrained(
         _check_axes(model, sharding)
 
     skipped, like = fresh + ignored, None
+    if scheme:
+        model = from_scheme(
+            model, scheme, match(model, tensors, rename, skipped), keep_fp8, dtype, bool(remat)
+        )
     if dtype is not None and isinstance(model, imported.Pretrained):
         like, dtype = (imported.parameter_types(model, dtype), None), None
     params, state = checkpoint.load_state_dict(
@@ -139,7 +160,7 @@ def from_pretrained(
     unfilled = [slot.keys(layer) for key, slot, layer in entries(model) if matching([key], skipped)]
     lacking = {key for keys in unfilled if given.isdisjoint(keys) for key in keys}
     name = getattr(architecture, "__name__", repr(architecture)) if callable(architecture) else architecture
-    arguments = {"num_labels": num_labels, "architecture": name, "config": dict(Config(changes).items())}
+    arguments = {"num_labels": num_labels, "architecture": name, "config": dict(Config(config or {}).items())}
     model = loaded(model, lacking, Source(folder, revision, arguments))
     if adapter is None:
         return model, params, state

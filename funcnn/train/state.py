@@ -13,12 +13,12 @@ from jax import Array
 from funcnn import fp8
 from funcnn.core import Module
 from funcnn.core.explicit import auto_context, explicit_mesh, to_auto
+from funcnn.core.forms import Encoded
 from funcnn.core.initialize import check_key
-from funcnn.core.paths import Tree, nest
+from funcnn.core.paths import Tree, flatten, nest
 from funcnn.core.placement import snapshot
 from funcnn.core.scope import gather
 from funcnn.core.slots import slots
-from funcnn.fp8.tensor import is_scaled
 from funcnn.train import placement
 from funcnn.train.scaling import new_scaler
 from funcnn.train.view import View
@@ -111,8 +111,10 @@ def _abstract(tree: Any) -> Any:
 
 
 def _values(params: Tree) -> Tree:
-    """`params`, with the array of values in place of each `ScalingTensor`."""
-    return jax.tree.map(lambda leaf: leaf.value if is_scaled(leaf) else leaf, params, is_leaf=is_scaled)
+    """`params`, with the array of values in place of each encoded leaf."""
+    return nest(
+        {name: jax.tree.leaves(x)[0] if isinstance(x, Encoded) else x for name, x in flatten(params).items()}
+    )
 
 
 def check_optimizer(opt: Any) -> None:
