@@ -1,8 +1,10 @@
-"""Fine-tunes a language model from the Hugging Face Hub on a text file, and exports it for transformers.
+"""Fine-tunes a language model from the Hugging Face Hub on a text or on chats, and exports it for transformers.
 
-    python examples/finetune.py [MODEL] [TEXT_FILE] [--mesh 2x2] [--fsdp] [--bfloat16] [--fp8] [--lora 8]
+    python examples/finetune.py [MODEL] [FILE] [--mesh 2x2] [--fsdp] [--bfloat16] [--fp8] [--lora 8]
 
 The text's documents are packed into rows with no padding, and each sees only itself.
+A .jsonl file has one chat a line, {"messages": [{"role": "user", "content": "..."}, ...]}. Chats are packed whole,
+in the model's own template, and it learns only the answers.
 Stop it at any time: the same command goes on from the last checkpoint.
 """
 
@@ -14,18 +16,19 @@ import signal
 import sys
 import threading
 import time
-import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import finetune_chats as chats
 import jax
 import jax.numpy as jnp
 import numpy as np
+from finetune_texts import batch_at, pack, read_text, split, take, tokenize
 from tokenizers import Tokenizer
 
 import funcnn as fn
 
-HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 16
+SEPARATOR = r"\n{3,}"
 # A run can be resumed with more steps, on another mesh or with --remat, but not with any of these changed.
 FIXED = ("model", "batch", "length", "lr", "lora", "fp8", "bfloat16", "no_dropout", "seed")
 FIXED += ("scan", "separator")
@@ -58,18 +61,21 @@ def parse(argv):
     )
     add = parser.add_argument
     add("model", nargs="?", default="distilbert/distilgpt2", help="a Hub id or a folder (%(default)s)")
-    add("text", nargs="?", type=Path, help="a text file (the Python language reference)")
+    add(
+        "text", nargs="?", type=Path, help="a text, or chats in a .jsonl file (the Python language reference)"
+    )
     add("--encoding", default="utf-8", help="the text's encoding (%(default)s)")
     add(
         "--separator",
         type=pattern,
-        default=r"\n{3,}",
+        default=SEPARATOR,
         metavar="REGEX",
         help="what stands between documents (two blank lines)",
     )
     add("--steps", type=positive, default=30, help="optimizer steps in all (%(default)s)")
     add("--batch", type=positive, default=4, help="sequences a step (%(default)s)")
     add("--length", type=positive, default=128, help="tokens a sequence (%(default)s)")
+    add("--skip-long", action="store_true", help="leave out chats that are longer than --length")
     add("--lr", type=float, help="AdamW's rate (1e-4, or 1e-3 with --lora)")
     add(
         "--mesh",
@@ -88,7 +94,7 @@ def parse(argv):
     add("--no-dropout", action="store_true", help="turn the model's dropout off")
     add("--seed", type=int, default=0, help="for the order of the data, dropout and the sample (%(default)s)")
     add("--save-every", type=positive, default=10, metavar="STEPS", help="between checkpoints (%(default)s)")
-    add("--prompt", help="what the sample starts with (the start of the held-out text)")
+    add("--prompt", help="what the sample starts with, or answers (from the held-out text)")
     add(
         "--out",
         type=Path,
@@ -112,20 +118,6 @@ def parse(argv):
     return args
 
 
-def read_text(path, encoding="utf-8"):
-    """The text of a file, with plain line ends and composed accents whichever system saved it."""
-    try:
-        text = path.expanduser().read_text(encoding)
-    except (UnicodeError, LookupError) as error:
-        sys.exit(f"{path} cannot be read as {encoding}: {error}. Save it as UTF-8, or name its --encoding.")
-    if "\0" in text:
-        sys.exit(f"{path} is not plain text. Save it as UTF-8, or name its encoding with --encoding.")
-    text = unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
-    if not text.strip():
-        sys.exit(f"{path} is empty. Give a file with some text to learn from.")
-    return text
-
-
 def load_tokenizer(model):
     if "tokenizer.json" not in model.config.files:
         sys.exit(
@@ -137,45 +129,6 @@ def load_tokenizer(model):
     return tokenizer
 
 
-def tokenize(tokenizer, text, separator, end):
-    """The ids of each document. It starts as a prompt does, and ends with `end` so that the model learns to stop."""
-    texts = [part for part in re.split(separator, text) if part.strip()]
-    ending = [] if end is None else np.ravel(end)[:1].tolist()
-    return [one.ids + ([] if one.ids[-1:] == ending else ending) for one in tokenizer.encode_batch(texts)]
-
-
-def pack(documents, length):
-    """Full rows of `length` tokens. Positions start again with each document, and where a row has cut one."""
-    ids = np.array([token for document in documents for token in document], np.int32)
-    count = len(ids) // length
-    if count < 2:
-        sys.exit(
-            f"The text is too short: it has {len(ids)} tokens, and --length {length} needs {2 * length} to "
-            "train on one sequence and hold one out. Give more text, or a smaller --length."
-        )
-    positions = np.concatenate([np.arange(len(document), dtype=np.int32) for document in documents])
-    ids, positions = (array[: count * length].reshape(count, length) for array in (ids, positions))
-    return {"input_ids": ids, "position_ids": np.minimum(positions, np.arange(length, dtype=np.int32))}
-
-
-def take(rows, index):
-    return {name: array[index] for name, array in rows.items()}
-
-
-def split(rows):
-    """The rows to train on, and rows from the end of the text to hold out."""
-    held = int(np.clip(len(rows["input_ids"]) * HELD_OUT_SHARE, 1, HELD_OUT_MOST))
-    return take(rows, slice(-held)), take(rows, slice(-held, None))
-
-
-def batch_at(rows, step, size, seed):
-    """The rows of one step. They depend on the step alone, so a resumed run sees the same ones."""
-    count = len(rows["input_ids"])
-    epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
-    orders = {epoch: np.random.default_rng([seed, epoch]).permutation(count) for epoch in set(epochs)}
-    return take(rows, [orders[epoch][place] for epoch, place in zip(epochs, places, strict=True)])
-
-
 def is_encoder_decoder(model):
     return hasattr(model, "decoder_start_token_id")
 
@@ -183,13 +136,13 @@ def is_encoder_decoder(model):
 def loss(model, batch, reduction="mean"):
     """The loss of the next token. A model with no loss of its own reads a row as one text."""
     if hasattr(model, "loss"):
-        return model.loss(batch["input_ids"], position_ids=batch["position_ids"], reduction=reduction)
+        return model.loss(**batch, reduction=reduction)
     ids = batch["input_ids"]
     if is_encoder_decoder(model):  # It reads half of the row, and writes the rest.
         source, targets = jnp.split(ids, [ids.shape[1] // 2], axis=1)
         logits = model(source, decoder_input_ids=model.shift_right(targets))
     else:
-        logits, targets = model(ids[:, :-1]), ids[:, 1:]
+        logits, targets = model(ids[:, :-1]), batch.get("labels", ids)[:, 1:]
     return fn.sharding.vocab_parallel_cross_entropy(logits, targets, reduction=reduction)
 
 
@@ -207,15 +160,17 @@ def prepare(model, params, plan, args):
     return model, params
 
 
-def evaluator(model, rows, plan, size):
+def evaluator(model, state, rows, plan, size):
     """A function from parameters to their mean loss on `rows`."""
-    token_losses = jax.jit(lambda params, batch: model.apply(params, batch, "none", method=loss))
+    token_losses = jax.jit(lambda params, batch: model.apply(params, batch, "none", state=state, method=loss))
     count = len(rows["input_ids"])
     # Repeated rows fill the last batch, and are cut off again.
     batches = [take(rows, np.arange(start, start + size) % count) for start in range(0, count, size)]
 
     def evaluate(params):
         losses = np.concatenate([token_losses(params, plan.shard_batch(batch)) for batch in batches])[:count]
+        if "labels" in rows:
+            return float(losses.sum() / np.count_nonzero(rows["labels"] != chats.IGNORED))
         # Nothing predicts the first token of a document.
         return float(losses.mean(where=rows["position_ids"] > 0 if hasattr(model, "loss") else True))
 
@@ -245,35 +200,63 @@ def train(run, step, rows, plan, save, args):
     return run
 
 
-def sample(model, params, tokenizer, held_out, args):
-    limit = getattr(model, "max_length", 1024)
-    start = held_out["input_ids"][0, :12].tolist()
-    ids = (tokenizer.encode(args.prompt).ids if args.prompt else start)[-(limit // 2) :]
+def sample(model, params, state, tokenizer, prompt, args):
+    limit = getattr(model, "max_length", None) or 1024
+    ids = prompt[-(limit // 2) :]
     tokens = fn.models.generate(
-        model, params, [ids], min(48, limit // 2), top_p=0.9, rng=jax.random.key(args.seed)
+        model, params, [ids], min(48, limit // 2), state=state, top_p=0.9, rng=jax.random.key(args.seed)
     )
     return tokenizer.decode((ids if is_encoder_decoder(model) else []) + tokens[0].tolist())
 
 
+def text_data(text, model, tokenizer, args):
+    """What the file holds in words, the rows to train on and to hold out, and the ids of the sample's prompt."""
+    documents = tokenize(tokenizer, text, args.separator, model.config.get("eos_token_id"))
+    rows, held = split(pack(documents, args.length))
+    prompt = tokenizer.encode(args.prompt).ids if args.prompt else held["input_ids"][0, :12].tolist()
+    summary = f"{len(documents):,} documents, with {rows['input_ids'].size:,} tokens to train on"
+    return f"{summary} and {held['input_ids'].size:,} held out", rows, held, prompt
+
+
+def chat_data(found, template, model, tokenizer, args):
+    """As `text_data`. A model with no loss of its own cannot keep documents apart, so it gets one in a row."""
+    if is_encoder_decoder(model):
+        sys.exit(f"Chats need a decoder-only model, and {args.model} has an encoder too.")
+    documents = chats.tokenize_chats(args.text, found, template, tokenizer)
+    documents = chats.fitting(args.text, documents, args.length, args.skip_long)
+    parts = chats.split_chats(documents)
+    rows, held = (chats.pack_chats(part, args.length, together=hasattr(model, "loss")) for part in parts)
+    chat = found[parts[1][0].line]
+    count = chats.answers(chat["messages"])[0]
+    if args.prompt:
+        chat, count = {"messages": [{"role": "user", "content": args.prompt}]}, 1
+    prompt = tokenizer.encode(chats.written(template, chat, count, prompting=True), add_special_tokens=False)
+    sizes = [np.count_nonzero(part["labels"] != chats.IGNORED) for part in (rows, held)]
+    summary = (
+        f"{len({one.line for one in documents}):,} chats, with {sizes[0]:,} tokens of answers to train on"
+    )
+    return f"{summary} and {sizes[1]:,} held out", rows, held, prompt.ids
+
+
 def load(args):
-    """The plan, the model, its parameters and its tokenizer."""
+    """The plan, the model, its parameters and buffers, and its tokenizer."""
     try:
         mesh = fn.sharding.mesh(data=args.mesh[0], context=args.context, model=args.mesh[1])
         plan = fn.sharding.Plan(mesh, fsdp=("data", "context") if args.fsdp else None, context_axis="context")
-        model, params, _ = fn.models.from_pretrained(
+        model, params, state = fn.models.from_pretrained(
             args.model, sharding=plan, scan=args.scan, remat=args.remat
         )
     except (OSError, ValueError, NotImplementedError) as error:
         sys.exit(f"Cannot load {args.model}: {error}")
     if not hasattr(model, "prefill"):
         sys.exit(f"{args.model} is a {type(model).__name__}, which writes no text. Try a GPT-2, Llama or T5.")
-    if args.length > getattr(model, "max_length", args.length):
+    if args.length > (getattr(model, "max_length", None) or args.length):
         sys.exit(
             f"--length {args.length} is more than the {model.max_length} tokens that {args.model} allows."
         )
     if any(key.endswith(".lora_A.weight") for key in fn.checkpoint.state_dict(model, params)):
         model, params = fn.merge_lora(model, params)  # The folder held an adapter too.
-    return plan, model, params, load_tokenizer(model)
+    return plan, model, params, state, load_tokenizer(model)
 
 
 def digest(model, params):
@@ -312,10 +295,10 @@ def check_same_run(out, saved, settings, held_out_loss):
 
 
 def finetune(args):
-    try:
-        text = read_text(args.text, args.encoding) if args.text else "\n\n\n".join(topics.values())
-    except OSError as error:
-        sys.exit(f"Cannot read {args.text}: {error.strerror}.")
+    text = read_text(args.text, args.encoding) if args.text else "\n\n\n".join(topics.values())
+    found = chats.read_chats(args.text, text) if args.text and chats.holds_chats(args.text, text) else None
+    if args.skip_long if found is None else args.separator != SEPARATOR:
+        sys.exit("--skip-long is only for chats, and --separator only for a text.")
     settings = {name: getattr(args, name) for name in FIXED} | {
         "text": hashlib.sha256(text.encode()).hexdigest()
     }
@@ -327,24 +310,25 @@ def finetune(args):
     resuming = manager.latest_step() is not None
     check_exports(out, args.model, resuming)
 
-    plan, base, params, tokenizer = load(args)
-    documents = tokenize(tokenizer, text, args.separator, base.config.get("eos_token_id"))
-    rows, held_out = split(pack(documents, args.length))
+    plan, base, params, state, tokenizer = load(args)
+    if found is None:
+        summary, rows, held_out, prompt = text_data(text, base, tokenizer, args)
+    else:
+        template = chats.load_template(base.config)
+        summary, rows, held_out, prompt = chat_data(found, template, base, tokenizer, args)
+        settings["chat template"] = template.chat_template
     settings["base model"] = digest(base, params)
-    print(
-        f"{args.model}: {len(documents):,} documents, with {rows['input_ids'].size:,} tokens to train on and "
-        f"{held_out['input_ids'].size:,} held out. Writing to {out}."
-    )
+    print(f"{args.model}: {summary}. Writing to {out}.")
     model, params = prepare(base, params, plan, args)
-    evaluate = evaluator(model, held_out, plan, args.batch)
+    evaluate = evaluator(model, state, held_out, plan, args.batch)
     opt = fn.optim.adamw(args.lr)
-    run = fn.TrainState.create(params, opt, rng=jax.random.key(args.seed), model=model)
+    run = fn.TrainState.create(params, opt, state=state, rng=jax.random.key(args.seed), model=model)
     del params
 
     def unpacked_loss():
         """What a checkpoint without a digest recorded: its rows were cut from the text as one document."""
         whole = pack([tokenizer.encode(text, add_special_tokens=False).ids], args.length + 1)
-        return evaluator(model, split(whole)[1], plan, args.batch)(run.params)
+        return evaluator(model, state, split(whole)[1], plan, args.batch)(run.params)
 
     with manager:
         if resuming:
@@ -362,12 +346,12 @@ def finetune(args):
 
     params = run.params
     if args.lora:
-        fn.models.save_adapter(out / "adapter", model, params)
+        fn.models.save_adapter(out / "adapter", model, params, run.state)
         print(f"Saved the adapters, for peft, to {out / 'adapter'}.")
         _, params = fn.merge_lora(model, params)
-    fn.models.save_pretrained(out / "model", base, params)
+    fn.models.save_pretrained(out / "model", base, params, run.state)
     print(f"Saved the model, for transformers, to {out / 'model'}.")
-    print(f"Sample:\n{sample(base, params, tokenizer, held_out, args)}")
+    print(f"Sample:\n{sample(base, params, run.state, tokenizer, prompt, args)}")
 
 
 def main():

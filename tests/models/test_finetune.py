@@ -11,6 +11,7 @@ import subprocess
 import sys
 import unicodedata
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,7 +26,8 @@ tokenizers = pytest.importorskip("tokenizers")
 SCRIPT = Path(__file__).parents[2] / "examples" / "finetune.py"
 _spec = importlib.util.spec_from_file_location("finetune", SCRIPT)
 finetune = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(finetune)
+with mock.patch("sys.path", [str(SCRIPT.parent), *sys.path]):
+    _spec.loader.exec_module(finetune)
 
 TEXT = "".join(f"Café number {n} serves {n % 7} crêpes to Zoë.\n" + "\n\n" * (n % 2) for n in range(60))
 SHORT_RUN = ["model", "text.txt", "--length", "16", "--lora", "2", "--steps", "2", "--out", "out"]
