@@ -306,8 +306,7 @@ def finetune(args):
         "runs", "finetune-" + hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
     )
     out = out.expanduser()
-    manager = fn.checkpoint.Manager(out / "checkpoints", keep=2)
-    resuming = manager.latest_step() is not None
+    resuming = fn.checkpoint.Manager(out / "checkpoints").latest_step() is not None
     check_exports(out, args.model, resuming)
 
     plan, base, params, state, tokenizer = load(args)
@@ -330,7 +329,7 @@ def finetune(args):
         whole = pack([tokenizer.encode(text, add_special_tokens=False).ids], args.length + 1)
         return evaluator(model, state, split(whole)[1], plan, args.batch)(run.params)
 
-    with manager:
+    with fn.checkpoint.Manager(out / "checkpoints", keep=2, model=model) as manager:
         if resuming:
             check_same_run(out, manager.extra(), settings, unpacked_loss)
         extra = {"settings": settings, "before": evaluate(run.params)}

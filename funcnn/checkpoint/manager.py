@@ -85,7 +85,7 @@ class Manager:
         mode: Whether the best metric is the lowest or the highest. By default as the folder's steps were
             saved, else the lowest.
         timeout: How many seconds a process waits for the others to finish writing a step.
-        model: With it, a run with fused tensor-parallel layers resumes as a plain one, and the reverse.
+        model: Tells how tensor-parallel leaves are stored, so that such a run resumes as a plain one, and the reverse.
     """
 
     def __init__(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -88,30 +88,79 @@ def record_forms(model: Module | None, records: list[Record]) -> None:
             record["form"] = form.as_json()
 
 
-def conversion(record: Record, like: Any, wanted: Form | None) -> Callable[[np.ndarray], np.ndarray] | None:
+class Guesses:
+    """The padded vocabularies that neither a manifest nor a model describes, and what their values show.
+
+    A weight's zeros must start exactly where the vocabulary is taken to end. A new bias, or the moments of a token
+    that never came, are zero before that too, so they go with a weight of the same sizes.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, int, int], str] = {}
+        self._shown: set[tuple[str, int, int]] = set()
+
+    def note(self, whose: str, name: str, form: Form, array: Any) -> None:
+        """Takes `array`, which may be abstract, to have the padded `form`. Raises if it has values in the padding."""
+        axis = cast(Padded, form.layout).axis
+        key = whose, form.shape[axis], form.stored[axis]
+        self._names.setdefault(key, name)
+        if isinstance(array, np.ndarray) or (isinstance(array, jax.Array) and not array.is_deleted()):
+            is_blank, ends_there = _edge(array, axis, form.shape[axis])
+            if not is_blank:
+                raise self._error(name, key, "the rest is not padding")
+            self._shown |= {key} if ends_there else set()
+
+    def check(self) -> None:
+        """Raises unless each guess has been shown to be right."""
+        for key, name in self._names.items():
+            if key not in self._shown:
+                raise self._error(name, key, "nothing shows that just the rest is padding")
+
+    def _error(self, name: str, key: tuple[str, int, int], cause: str) -> ValueError:
+        whose, tokens, size = key
+        error = ValueError(
+            f"the saved {name} differs from `like`: {tokens} entries were expected where {whose} has {size}, "
+            f"and {cause}."
+        )
+        error.add_note(HINT)
+        return error
+
+
+@on_auto_axes
+def _edge(array: Any, axis: int, end: int) -> tuple[Any, Any]:
+    """Whether all from `end` on is one value, such as an optimizer starts from, and whether zeros start just there."""
+    last, padding = (array[(*[slice(None)] * axis, part)] for part in (slice(end - 1, end), slice(end, None)))
+    return padding.min() == padding.max(), (padding == 0).all() & (last != 0).any()
+
+
+def conversion(
+    record: Record, like: Any, wanted: Form | None, guesses: Guesses
+) -> Callable[[np.ndarray], np.ndarray] | None:
     """What makes an array like `like`, whose form is `wanted` if that is known, from the saved one."""
     if record["kind"] != "array" or not hasattr(like, "shape"):
         return None
-    saved, shapes = _recorded(record), (tuple(record["shape"]), tuple(like.shape))
+    name, saved, shapes = show(record["path"]), _recorded(record), (tuple(record["shape"]), tuple(like.shape))
     if shapes[0] == shapes[1] and (saved is None or wanted is None or saved == wanted):
         return None
-    is_guess = saved is None and shapes[0] != (wanted.shape if wanted else None)
+    note = None
     if saved is None:
-        logical = wanted.shape if wanted else shapes[1]
-        saved = _padded(logical, shapes[0]) or Form(shapes[0])
+        saved = _padded(wanted.shape if wanted else shapes[1], shapes[0]) or Form(shapes[0])
+        note = saved.layout and functools.partial(guesses.note, "the step", name, saved)
     if wanted is None:
         wanted = _padded(saved.shape, shapes[1], like) or Form(shapes[1])
+        if wanted.layout:
+            guesses.note("`like`", name, wanted, like)
     if saved.shape != wanted.shape:
         if shapes[0] == shapes[1]:
-            raise ValueError(f"{show(record['path'])} was saved for shape {saved.shape}, not {wanted.shape}.")
+            raise ValueError(f"{name} was saved for shape {saved.shape}, not {wanted.shape}.")
         return None
-    return functools.partial(_converted, show(record["path"]), saved, wanted, is_guess)
+    return functools.partial(_converted, saved, wanted, note)
 
 
 def _padded(logical: Shape, stored: Shape, like: Any = None) -> Form | None:
-    """The form of a padded vocabulary, if the shapes, and the placement and values of `like`, are those of one."""
+    """The form of a padded vocabulary, if the shapes and the placement of `like` are those of one."""
     axes = [axis for axis, sizes in enumerate(zip(logical, stored, strict=False)) if sizes[0] != sizes[1]]
-    if len(logical) != len(stored) or len(axes) != 1:
+    if len(logical) != len(stored) or len(axes) != 1 or 0 in logical:
         return None
     axis, size = axes[0], stored[axes[0]]
     if size < logical[axis] or size % VOCABULARY_MULTIPLE:
@@ -122,25 +171,12 @@ def _padded(logical: Shape, stored: Shape, like: Any = None) -> Form | None:
         ways = math.prod(at.mesh.shape[name] for name in names) if isinstance(at, NamedSharding) else 1
         if not names or size - logical[axis] >= math.lcm(VOCABULARY_MULTIPLE, ways):
             return None
-        if isinstance(like, jax.Array) and not like.is_deleted() and not _is_blank(like, axis, logical[axis]):
-            return None
     return Form(logical, Padded(axis, size))
 
 
-@on_auto_axes
-def _is_blank(array: Any, axis: int, start: int) -> Any:
-    """Whether all from `start` on is one value: zero in a weight, and what an optimizer starts from in a moment."""
-    padding = array[(*[slice(None)] * axis, slice(start, None))]
-    return padding.min() == padding.max()
-
-
-def _converted(name: str, saved: Form, wanted: Form, is_guess: bool, array: np.ndarray) -> np.ndarray:
-    if is_guess and isinstance(saved.layout, Padded):
-        axis = saved.layout.axis
-        if not _is_blank(array, axis, saved.shape[axis]):
-            raise ValueError(
-                f"{name} differs from `like`: saved shape {array.shape}, `like` has {wanted.stored}."
-            )
+def _converted(saved: Form, wanted: Form, note: Any, array: np.ndarray) -> np.ndarray:
+    if note:
+        note(array)
     logical = array if saved.layout is None else saved.layout.unpack(array, saved.shape)
     if wanted.layout is None:
         return np.ascontiguousarray(logical)

@@ -20,7 +20,7 @@ from funcnn.checkpoint.files import CheckpointError, require_file
 from funcnn.checkpoint.manifest import MANIFEST, PYTHON_KINDS, read_manifest
 from funcnn.checkpoint.migration import restore_migrated
 from funcnn.checkpoint.placing import requested_sharding
-from funcnn.checkpoint.reforming import HINT, conversion, forms_in
+from funcnn.checkpoint.reforming import HINT, Guesses, conversion, forms_in
 from funcnn.checkpoint.report import section
 from funcnn.checkpoint.safetensors_file import read_header, read_safetensors
 from funcnn.checkpoint.snapshot import flatten, show
@@ -214,12 +214,16 @@ class StoredStep:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _match(self, likes: dict[Any, Any], model: Module | None) -> list[tuple[Record, Any]]:
+    def _match(
+        self, likes: dict[Any, Any], model: Module | None, guesses: Guesses
+    ) -> list[tuple[Record, Any]]:
         """The record of each leaf of `like`, and its `conversion`. Raises with every difference between the trees."""
         records = {tuple(record["path"]): record for record in self.manifest["leaves"]}
         common = {path: leaf for path, leaf in likes.items() if path in records}
         forms = forms_in(model, ((path, getattr(leaf, "shape", ())) for path, leaf in common.items()))
-        changes = {path: conversion(records[path], leaf, forms.get(path)) for path, leaf in common.items()}
+        changes = {
+            path: conversion(records[path], leaf, forms.get(path), guesses) for path, leaf in common.items()
+        }
         differences = {
             path: _difference(_shaped_like(records[path], leaf) if changes[path] else records[path], leaf)
             for path, leaf in common.items()
@@ -261,9 +265,11 @@ class StoredStep:
             leaves.append(_finish(record, leaf, buffers))
             return size
 
-        pool, ahead = ThreadPoolExecutor(_THREADS), 0
+        pool, ahead, guesses = ThreadPoolExecutor(_THREADS), 0, Guesses()
         try:
-            for (record, change), leaf in zip(self._match(likes, model), likes.values(), strict=True):
+            for (record, change), leaf in zip(
+                self._match(likes, model, guesses), likes.values(), strict=True
+            ):
                 buffers = _allocate(record, None if change else leaf)
                 size = sum(buffer.nbytes for buffer in buffers.values())
                 reading.append(
@@ -276,4 +282,5 @@ class StoredStep:
                 finish_oldest()
         finally:
             pool.shutdown(cancel_futures=True)
+        guesses.check()
         return jax.tree.unflatten(structure, leaves)

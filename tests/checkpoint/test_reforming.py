@@ -80,6 +80,10 @@ def test_recorded_forms_restore_into_abstract_plain_arrays(tmp_path):
         ((None, 128), (None, 21), False, "differs from `like`"),
         ((None, 21), (None, 128), False, "differs from `like`"),
         ((None, 21), ("padded", 128), False, "differs from `like`"),
+        (("padded", 21), (None, 22), False, "nothing shows that just the rest is padding"),
+        (("padded", 21), (None, 20), False, "the rest is not padding"),
+        ((None, 22), ("padded", 21), False, "nothing shows that just the rest is padding"),
+        ((None, 20), ("padded", 21), False, "the rest is not padding"),
         (("padded", 21), ("padded", 22), True, r"saved for shape \(21, 8\), not \(22, 8\)"),
     ],
 )
@@ -89,3 +93,21 @@ def test_another_vocabulary_or_an_unknown_form_is_refused(before, after, with_mo
     manager = Manager(tmp_path, model=variant(*after)[0] if with_model else None)
     with pytest.raises(ValueError, match=message):
         manager.restore(drawn(*variant(*after)[:2])[0])
+
+
+@pytest.mark.parametrize(("saved", "size"), [(np.ones(128), 64), (np.zeros(256), 3), (np.arange(128), 127)])
+def test_an_array_that_merely_ends_in_equal_values_is_not_cut(saved, size, tmp_path):
+    with Manager(tmp_path) as manager:
+        manager.save(0, {"weight": jnp.float32(saved)})
+    with pytest.raises(ValueError, match="differs from `like`"):
+        Manager(tmp_path).restore({"weight": jnp.zeros(size)})
+
+
+def test_abstract_padded_arrays_need_the_model(tmp_path):
+    model, plan, _ = variant("padded")
+    with Manager(tmp_path) as manager:
+        manager.save(0, drawn(variant(None)[0])[0])
+    like = plan.shard(jax.eval_shape(model.init, jax.random.key(0)), model)
+    with pytest.raises(ValueError, match=r"Manager\(folder, model=model\)"):
+        Manager(tmp_path).restore(like)
+    assert_trees_close(Manager(tmp_path, model=model).restore(like), drawn(model, plan)[0], 0)
