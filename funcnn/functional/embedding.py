@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from funcnn.core.device_order import DeviceOrder
 from funcnn.functional.ids import checked_ids
+from funcnn.ops.wide import wide_rows
 
 
 def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Array:
@@ -21,7 +22,7 @@ def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = Non
     if table.ndim != 2:
         raise ValueError(f"expected a weight of shape (num_embeddings, embedding_dim), got {table.shape}.")
     ids = checked_ids(input, len(table))
-    rows = _looked_up(table, ids)
+    rows = wide_rows(_looked_up, table, ids)
     if padding_idx is None:
         return rows
     is_padding = ids == padding_row(padding_idx, len(table))

@@ -59,6 +59,25 @@ def _widened_product(x: Array, change: Any) -> Array:
     return y.astype(x.dtype)
 
 
+def wide_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` of one dtype, where a matrix `b` may be a weight."""
+    is_weight = b.ndim == 2 and jnp.issubdtype(a.dtype, jnp.floating) and is_half_on_mesh(a, b)
+    return wide_linear(a, b.T, None) if is_weight else a @ b
+
+
+def wide_rows(look_up: Callable[[Array, Array], Array], table: Array, ids: Array) -> Array:
+    """`look_up(table, ids)`. The rows travel in the table's dtype, and their gradients add up in float32."""
+    if table.dtype not in (jnp.float16, jnp.bfloat16) or max(mesh_of(table).size, mesh_of(ids).size) < 2:
+        return look_up(table, ids)
+
+    @jax.custom_jvp
+    def rows(table: Array, ids: Array) -> Array:
+        return look_up(table, ids)
+
+    rows.defjvps(lambda change, y, _, ids: look_up(change.astype(jnp.float32), ids).astype(y.dtype), None)
+    return rows(table, ids)
+
+
 def on_own_rows(product: Callable[[Array, Array], Array], x: Array, weight: Array) -> Array:
     """`product(x, weight)` in the dtype of `x`, for one that cannot give a wide gradient, such as a convolution.
 

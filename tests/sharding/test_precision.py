@@ -44,6 +44,32 @@ def test_a_half_precision_weights_gradient_is_rounded_only_after_the_sum():
     np.testing.assert_array_equal(grads["weight"].astype(np.float32), 1)
 
 
+def test_so_is_a_half_precision_tables():
+    model, plan = fn.Embedding(2, 4, dtype=jnp.bfloat16), Plan(mesh(data=2), fsdp="data")
+    weights = jnp.bfloat16([[256], [1], [-256], [0]])
+    gradient = jax.grad(lambda params, ids: (model.apply(params, ids) * weights).sum())
+    grads = jax.jit(gradient)(drawn(model, plan)[0], plan.shard_batch(np.zeros(4, np.int32)))
+    np.testing.assert_array_equal(grads["weight"].astype(np.float32), [[1] * 4, [0] * 4])
+
+
+def test_so_are_those_of_an_imported_product():
+    torch = pytest.importorskip("torch")
+
+    class Products(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.bias = (torch.nn.Parameter(torch.ones(s)) for s in [(4, 4), (4, 4), (4,)])
+
+        def forward(self, x):
+            return torch.addmm(self.bias, x, self.a) + x @ self.b
+
+    (model, params, _), plan = fn.interop.from_torch(Products()), Plan(mesh(data=2))
+    model, weights = fn.autocast(model, jnp.bfloat16), jnp.bfloat16([[256], [1], [-256], [0]])
+    gradient = jax.grad(lambda params, x: (model.apply(params, x) * weights).sum())
+    grads = jax.jit(gradient)(plan.shard(params), plan.shard_batch(np.ones((4, 4), np.float32)))
+    jax.tree.map(lambda grad: np.testing.assert_array_equal(grad, 1), grads)
+
+
 def test_a_sum_inside_shard_map_does_too():
     model, grid = fn.autocast(LAYERS["linear"][0], jnp.bfloat16), mesh(data=4)
     each = jax.shard_map(model.apply, mesh=grid, in_specs=(P(), P("data")), out_specs=P("data"))

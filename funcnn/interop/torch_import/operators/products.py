@@ -11,8 +11,10 @@ from funcnn import functional as F
 from funcnn.interop.torch_import.operators.bridge import through_jax
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
 from funcnn.ops.grouped import grouped_product
+from funcnn.ops.linear import plus_bias
+from funcnn.ops.wide import wide_matmul
 
-rule(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, promote=True)(jnp.matmul)
+rule(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, promote=True)(wide_matmul)
 
 
 @rule(aten.linear)
@@ -23,7 +25,7 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Any:
 
 @rule(aten.addmm.default, aten.baddbmm.default, aten.addmv.default, promote=True)
 def add_product(x: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
-    return _plus(x, a @ b, beta, alpha)
+    return _plus(x, wide_matmul(a, b), beta, alpha)
 
 
 @rule(aten.addbmm, promote=True)
@@ -35,7 +37,10 @@ def _plus(x: Array, product: Array, beta: float, alpha: float) -> Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         beta, alpha = int(beta), int(alpha)
     product = product if alpha == 1 else alpha * product
-    return product if beta == 0 else product + (x if beta == 1 else beta * x)
+    if beta == 0:
+        return product
+    x = x if beta == 1 else beta * x
+    return plus_bias(product, x) if product.dtype in (jnp.float16, jnp.bfloat16) else product + x
 
 
 @rewrite(aten.bilinear)
