@@ -1,4 +1,4 @@
-"""A batch's tokens as one dimension, in which each device's stay together though rows and sequence are both split."""
+"""A batch's tokens as one dimension, in which each device's stay together though the sequence is split."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class DeviceOrder(NamedTuple):
     """From `(batch, length, ...)` to `(batch * length, ...)` and back, with no traffic.
 
     Attributes:
-        split: None unless both dimensions are split evenly. Then the order is that of a plain reshape.
+        split: None unless several rows have a split sequence, and both divide. Else the order is a plain reshape's.
     """
 
     batch: int
@@ -24,7 +24,7 @@ class DeviceOrder(NamedTuple):
     def of(cls, batch: int, length: int) -> "DeviceOrder":
         """The order for the call that is running."""
         split = current_split()
-        if split is None or not split.batch or split.context is None or not split.held:
+        if split is None or batch == 1 or split.context is None or not split.held:
             return cls(batch, length, None)
         even = batch % split.ways == 0 and length % split.mesh.shape[split.context] == 0
         return cls(batch, length, split if even else None)

@@ -156,12 +156,6 @@ def current_split() -> Split | None:
     return None if jax.sharding.get_abstract_mesh().manual_axes else _current.value
 
 
-def context_split() -> tuple[NamedSharding, str] | None:
-    """The placement of the rows and the axis that splits the sequence, if one does."""
-    split = current_split()
-    return None if split is None or split.context is None else (split.rows, split.context)
-
-
 def keep_batch_split(value: Any) -> Any:
     """A layer's input, held to the split of its call."""
     split = current_split() if isinstance(value, jax.core.Tracer) else None

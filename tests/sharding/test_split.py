@@ -89,3 +89,13 @@ def test_shard_batch_splits_the_sequences_too(sizes, rows):
 def test_axes_that_do_not_fit_raise(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+def test_the_rows_of_a_split_sequence_reach_the_loss_without_a_data_axis():
+    plan = Plan(mesh(context=4), context_axis="context")
+    sizes = {"vocab_size": 16, "n_embd": 8, "n_head": 4, "n_layer": 1}
+    model = fn.models.from_config({"model_type": "gpt2", **sizes})
+    params = plan.shard(jax.eval_shape(model.init, KEY), model)
+    ids = plan.shard_batch(jax.ShapeDtypeStruct((2, 256), np.int32))
+    loss = jax.jit(lambda params, ids: model.apply(params, ids, method="loss"))
+    assert "all-gather" not in collectives(loss.lower(params, ids).compile())
