@@ -79,6 +79,11 @@ def pulled_back(kernel: Function, q: Array, k: Array, v: Array, y: Array, totals
     """The gradients, given what `with_totals` returned."""
     # JAX offers a backward kernel only in a pullback. With the saved arrays put in, its forward pass goes unread.
     unread, pullback = jax.vjp(kernel, q, k, v)
+    if not any(x is unread for x in jax.tree.leaves(pullback)):
+        # A tile's gradient would be taken with its own output in place of the whole row's.
+        raise NotImplementedError(
+            "this JAX keeps a fused attention's output out of reach. Use fn.reference_kernels()."
+        )
     return jax.tree.map(
         lambda x: y if x is unread else totals[..., 0] if x.dtype == jnp.float32 else x, pullback
     )(g)

@@ -51,6 +51,7 @@ def test_data_context_and_model_axes_give_one_devices_numbers():
         (64, {}),
         (128, {"dtype": jnp.float32}),
         (128, {"query_offset": 1}),
+        (128, {"segment_ids": np.zeros((2, 4, 128), int)}),
         (128, {"attn_mask": np.tri(128) > 0}),
     ],
 )

@@ -32,6 +32,8 @@ def _applies(settings: Settings, q: Any, k: Any, _: Any, masks: Masks) -> bool:
     fits = fits and (settings.window is None or q.shape[2] <= k.shape[2])
     # The kernel's results do not say that they vary over the axes of a `shard_map`.
     fits = fits and not jax.typeof(q).manual_axis_type.varying
+    # Its ids are the same for all heads.
+    fits = fits and all(ids is None or ids.shape[1] == 1 for ids in (masks.query_ids, masks.key_ids))
     return fits and masks.offset is None and fused.is_padding(masks.mask) and available()
 
 
