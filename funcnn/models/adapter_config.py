@@ -10,6 +10,7 @@ from typing import Any
 from funcnn.checkpoint.files import read_json
 from funcnn.core import Module
 from funcnn.layers import MultiheadAttention
+from funcnn.layers.experts import Expert
 from funcnn.layers.lora import LoRA, Source
 from funcnn.models.config import Config
 
@@ -97,7 +98,11 @@ def describe(
         whole: Those that are saved whole.
         source: Its base, if that can be loaded again.
     """
-    first = next(iter(targets.values()))
+    # transformers 5 fuses a block's experts. peft finds them only by the last part of their names, and gives
+    # them the main rank and alpha. Any other layer of that name gets an adapter that adds zero.
+    experts = [name for name in targets if isinstance(layers.get(name.rpartition(".")[0]), Expert)]
+    listed = {name: name for name in targets} | {name: name.rpartition(".")[2] for name in experts}
+    first = targets[next(iter(experts or targets))]
     # peft takes a listed name for the end of a longer one too, but matches a pattern whole.
     endings = tuple(f".{target}" for target in targets)
     ambiguous = any(name.endswith(endings) for name in layers if name not in targets)
@@ -109,7 +114,7 @@ def describe(
         "lora_dropout": first.lora_dropout.p,
         "rank_pattern": {name: one.rank for name, one in exact.items() if one.rank != first.rank},
         "alpha_pattern": {name: one.alpha for name, one in exact.items() if one.alpha != first.alpha},
-        "target_modules": "|".join(exact) if ambiguous else list(targets),
+        "target_modules": "|".join(exact) if ambiguous else list(dict.fromkeys(listed.values())),
         "modules_to_save": whole or None,
         "fan_in_fan_out": first.module.transposed,
         "bias": "none",

@@ -138,6 +138,32 @@ def test_fused_experts_load_as_the_hubs_keys_do(architecture, tmp_path):
     assert all(np.array_equal(got[key], want[key]) for key in want)
 
 
+def with_moved_adapters(model, params):
+    def moved(path, leaf):
+        return (
+            leaf + 0.3 * np.sin(np.arange(leaf.size)).reshape(leaf.shape) if "lora_B" in str(path) else leaf
+        )
+
+    return jax.tree.map_with_path(moved, jax.jit(lambda params: model.init(KEY, reuse=params))(params))
+
+
+@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "Qwen3MoeForCausalLM"])
+def test_an_adapter_on_the_experts_is_the_same_model_in_peft_and_merged(architecture, tmp_path):
+    peft = pytest.importorskip("peft")
+    reference, inputs = tiny.make(architecture, tmp_path / "base", num_hidden_layers=1), tiny.batch()
+    base, params, _ = from_pretrained(tmp_path / "base", scan=True)
+    model = fn.lora(base, lambda layer, name: isinstance(layer, fn.Linear) and ".layers." in name, 2, 3)
+    params = with_moved_adapters(model, params)
+    fn.models.save_adapter(tmp_path / "adapter", model, params)
+    save_pretrained(tmp_path / "merged", model, params)
+    assert from_pretrained(tmp_path / "adapter", scan=True)[0] == model
+    adapted = peft.PeftModel.from_pretrained(reference, tmp_path / "adapter").eval()
+    merged = tiny.reopen(tmp_path / "merged", architecture)
+    (got,) = tiny.outputs(model, params, inputs)
+    for theirs in (adapted, merged):
+        assert_near(got, tiny.torch_outputs(theirs, inputs)[0])
+
+
 OLDER = {"rope_scaling": LINEAR, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
 
 
@@ -225,8 +251,7 @@ def test_gemma3s_text_model_takes_an_adapter_and_goes_back_beside_its_vision_tow
     reference, inputs = multimodal(tmp_path / "in"), tiny.batch()
     base, params, _ = from_pretrained(tmp_path / "in", scan=True)
     model = fn.lora(base, "*.v_proj", rank=2)
-    moved = lambda path, leaf: leaf + 0.1 * np.arange(2) if "lora_B" in str(path) else leaf  # noqa: E731
-    params = jax.tree.map_with_path(moved, model.init(KEY, reuse=params))
+    params = with_moved_adapters(model, params)
     (got,) = tiny.outputs(model, params, inputs)
 
     fn.models.save_adapter(tmp_path / "adapter", model, params)

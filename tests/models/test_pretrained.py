@@ -170,9 +170,7 @@ def test_a_users_class_loads_shards_and_saves(tmp_path):
     }
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text('{"model_type": "mine", "width": 3}', "utf-16")
-    with pytest.raises(
-        ValueError, match=r"unknown model family 'mine'.*gpt2, llama, mistral, .*, t5, bert"
-    ):
+    with pytest.raises(ValueError, match=r"unknown model family 'mine'.*gpt2, llama, mistral, .*, t5, bert"):
         from_pretrained(tmp_path)
     model, params, _ = from_pretrained(
         tmp_path, architecture=Mine, ignore="extra.*", sharding=tiny.plan(model=2)
