@@ -1,7 +1,7 @@
 """A decoder's causal attention, and the way through its blocks with their caches: in a list, or under a `Scan`."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funcnn.core import Module
+from funcnn.core.node import walk
 from funcnn.layers import Scan
-from funcnn.models.cache import KVCache, written
+from funcnn.models.cache import KVCache, StackedCache
 from funcnn.models.family import Attend, merge_heads
 from funcnn.models.tokens import Tokens
 from funcnn.models.varying import Varying
 
-# One for each block. A `Scan` has one in all, whose keys are `(batch, heads, layers, length, width)`.
+# A `KVCache` for each block, or one `StackedCache` for a `Scan`.
 Caches = Sequence[Any] | None
 
 
@@ -41,18 +42,22 @@ class CausalAttend(Varying):
         self.window: Any = window
         self.divisor: Any = divisor
 
-    def forward(
-        self, q: Array, k: Array, v: Array, tokens: Tokens, cache: KVCache | None
-    ) -> tuple[Array, KVCache | None]:
-        grown: Any = cache and cache.append(k, v, tokens.mask)
+    def forward(self, q: Array, k: Array, v: Array, tokens: Tokens, cache: Any) -> tuple[Array, Any]:
+        """A cache is empty, or else it is extended by a single token."""
         if self.divisor != 1:
             q = q / self._of_layer(self.divisor).astype(q.dtype)
-        attend: Callable[..., Array]
-        if cache is None or cache.keys is None:
-            attend = partial(self.attend.prepared(q, k, v, tokens.mask), segment_ids=tokens.documents)
-        else:
-            attend = self.attend.prepared(q, grown.keys, grown.values, grown.mask)
-            attend = partial(attend, query_offset=cache.filled)
+
+        def to_cached(keys: Array, values: Array, mask: Array) -> Array:
+            # A cache holds just what the newest token sees, so the order of its places does not matter.
+            return merge_heads(self.attend.prepared(q, keys, values, mask)())
+
+        if isinstance(cache, StackedCache):
+            cache = cache.with_token(k, v)
+            return cache.read(to_cached), cache
+        grown = cache and cache.append(k, v, tokens.mask)
+        if cache is not None and cache.keys is not None:
+            return to_cached(grown.keys, grown.values, grown.mask), grown
+        attend = partial(self.attend.prepared(q, k, v, tokens.mask), segment_ids=tokens.documents)
         if not isinstance(self.window, tuple):
             return merge_heads(attend(is_causal=True, window=self.window)), grown
         # A window sets the shapes within attention, so each width is a branch.
@@ -66,35 +71,32 @@ def through(blocks: Any, x: Array, tokens: Tokens, caches: Caches) -> tuple[Arra
     if not isinstance(blocks, Scan):
         grown = []
         for block, cache in zip(blocks, caches or [None] * len(blocks), strict=True):
+            if cache is not None and cache.keys is None:
+                cache = KVCache(cache.length, window=_window(block))
             x, cache = block(x, tokens, cache)
             grown.append(cache)
         return x, caches and grown
     if caches is None:
         return blocks._loop(lambda block, x, _: block(x, tokens, None), x)[0], None
-    x, cache = (_prefill if caches[0].keys is None else _extend)(blocks, x, tokens, caches[0])
+    x, cache = (_extend if isinstance(caches[0], StackedCache) else _prefill)(blocks, x, tokens, caches[0])
     return x, [cache]
 
 
-def _prefill(blocks: Scan, x: Array, tokens: Tokens, cache: KVCache) -> tuple[Array, KVCache]:
+def _window(block: Module) -> Any:
+    """The window of the attention in a block, or in a `Scan`."""
+    return next(layer.window for _, layer in walk(block) if isinstance(layer, CausalAttend))
+
+
+def _prefill(blocks: Scan, x: Array, tokens: Tokens, cache: Any) -> tuple[Array, StackedCache]:
     x, layers = blocks._loop(lambda block, x, _: block(x, tokens, KVCache(x.shape[1])), x)
-    return x, cache.append(jnp.moveaxis(layers.keys, 0, 2), jnp.moveaxis(layers.values, 0, 2), tokens.mask)
+    window = _window(blocks)
+    windows = window if isinstance(window, tuple) else (window,) * len(blocks)
+    return x, StackedCache.of(cache.length, windows, layers.keys, layers.values, tokens.mask)
 
 
-def _extend(blocks: Scan, x: Array, tokens: Tokens, cache: KVCache) -> tuple[Array, KVCache]:
-    """The loop carries all layers' keys and values, and writes only the new ones, in place."""
+def _extend(blocks: Scan, x: Array, tokens: Tokens, cache: Any) -> tuple[Array, StackedCache]:
+    def step(block: Module, carry: tuple[Array, StackedCache], index: Array) -> Any:
+        x, grown = block(carry[0], tokens, dataclasses.replace(carry[1], layer=index))
+        return (x, dataclasses.replace(grown, layer=None)), None
 
-    def step(block: Module, carry: tuple[Array, Array, Array], index: Array) -> Any:
-        x, keys, values = carry
-        own = {"keys": keys, "values": values}
-        own = {name: lax.dynamic_index_in_dim(part, index, 2, keepdims=False) for name, part in own.items()}
-        x, grown = block(x, tokens, dataclasses.replace(cache, **own))  # type: ignore[arg-type]
-
-        def updated(stack: Array, layer: Array) -> Array:
-            new = lax.dynamic_slice_in_dim(layer, cache.filled, x.shape[1], 2)
-            flat = written(lax.collapse(stack, 2, 4), new, index * cache.length + cache.filled, 2)
-            return flat.reshape(stack.shape)
-
-        return (x, updated(keys, grown.keys), updated(values, grown.values)), (grown.mask, grown.filled)
-
-    (x, keys, values), (mask, filled) = blocks._loop(step, (x, cache.keys, cache.values))
-    return x, KVCache(cache.length, keys, values, mask[0], filled[0])
+    return blocks._loop(step, (x, cache.advanced(len(x), tokens.mask)))[0]

@@ -160,7 +160,7 @@ class CausalLM(WithBody):
 
     def decode(self, tokens: Array, caches: Sequence[Any]) -> tuple[Array, Caches]:
         """The logits that follow one more token in each row, `(batch,)`, and the caches with it."""
-        positions = caches[0].mask.sum(axis=(1, 2, 3))[:, None]
+        positions = caches[0].counts[:, None]
         x, grown = self.body.run(self.embed(tokens[:, None]), Tokens(positions), caches)
         return self.logits(x[:, -1]), grown
 

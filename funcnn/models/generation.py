@@ -1,7 +1,8 @@
 """Generating tokens with any model that has `prefill` and `decode`."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +12,28 @@ from jax.typing import ArrayLike
 
 from funcnn.core import Module, Wrapper
 from funcnn.core.explicit import on_auto_axes
+from funcnn.core.initialize import check_key
 from funcnn.core.node import altered
 from funcnn.functional.ids import checked_ids
 from funcnn.models import prompts
-from funcnn.models.generation_config import Defaults, check_sampling, read_defaults
-from funcnn.models.generation_steps import compiled_steps
-from funcnn.models.restrictions import Restrictions
-from funcnn.models.sampling import choose, first, settings
+from funcnn.models.generation_config import Options, first, settled, stored_options
+from funcnn.models.generation_loops import Column, Run, searched, token_by_token
+from funcnn.models.generation_steps import compiled_steps, row_axes
+from funcnn.models.restrictions import restrictions
+from funcnn.models.sampling import check_chosen, sampling
 
 _NEW_TOKENS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Stop:
+    """What a `stream` returns to end rows after the tokens that it has just got.
+
+    Attributes:
+        rows: One boolean for each row of the result, or one for all.
+    """
+
+    rows: ArrayLike | Sequence[bool] = True
 
 
 @on_auto_axes
@@ -31,19 +45,32 @@ def generate(
     *,
     attention_mask: ArrayLike | None = None,
     decoder_input_ids: ArrayLike | Sequence[Sequence[int]] | None = None,
+    do_sample: bool | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
-    repetition_penalty: float | None = None,
+    min_p: float | None = None,
     rng: Array | None = None,
+    num_return_sequences: int | None = None,
+    num_beams: int | None = None,
+    length_penalty: float | None = None,
+    early_stopping: bool | str | None = None,
+    repetition_penalty: float | None = None,
+    no_repeat_ngram_size: int | None = None,
+    min_new_tokens: int | None = None,
+    bad_words_ids: Sequence[Sequence[int]] | None = None,
+    suppress_tokens: Sequence[int] | None = None,
+    begin_suppress_tokens: Sequence[int] | None = None,
+    forced_bos_token_id: int | None = None,
+    forced_eos_token_id: int | Sequence[int] | None = None,
     eos_token_id: int | Sequence[int] | None = None,
     pad_token_id: int | None = None,
     stream: Callable[[np.ndarray], Any] | None = None,
+    return_log_probs: bool = False,
     state: Mapping[str, Any] | None = None,
-) -> np.ndarray:
+) -> Any:
     """Continues a batch of prompts. An option that is None comes from the checkpoint's generation configuration.
 
-    It samples if `temperature`, `top_k` or `top_p` is given, or if `rng` is and the checkpoint sets `do_sample`.
     It compiles its own steps and runs them from Python, so do not wrap it in `jax.jit`. On a mesh, it splits the
     prompts and the cache by rows.
 
@@ -56,20 +83,40 @@ def generate(
         attention_mask: `(batch, length)`, zero at the padding, which can be on either side. By default
             the padding is where `input_ids` hold `pad_token_id`.
         decoder_input_ids: The first tokens of an imported encoder-decoder model's output, its start token included.
+        do_sample: Whether to sample. By default it does if one of the next four is given, or if `rng` is and the
+            checkpoint sets `do_sample`.
         temperature: Divides the logits before sampling. 0 is greedy.
         top_k: Sample from this many of the likeliest tokens. 0 means all.
         top_p: Sample from the fewest likeliest tokens that hold this much of the probability.
-        repetition_penalty: Above 1, makes the tokens so far less likely.
+        min_p: Sample from the tokens that have at least this share of the likeliest one's probability.
         rng: A random key, which only sampling uses.
+        num_return_sequences: The rows for each prompt: separate samples, or the best beams in order.
+        num_beams: Above 1, searches for the likeliest text with this many candidates.
+        length_penalty: A finished beam's log-probability is divided by its new tokens' count to this power.
+        early_stopping: When a search ends: with `True` once `num_beams` have finished, with `False` once no beam
+            would beat them if it ended now, and with `"never"` once none can.
+        repetition_penalty: Above 1, makes the tokens so far less likely.
+        no_repeat_ngram_size: No sequence of this many tokens comes twice. 0 allows all.
+        min_new_tokens: No end token comes before this many others.
+        bad_words_ids: Sequences of tokens that never come.
+        suppress_tokens: Tokens that never come.
+        begin_suppress_tokens: Tokens that do not begin the new text.
+        forced_bos_token_id: The first new token after a single start token, such as a translation's language.
+        forced_eos_token_id: The token or tokens that end a row that reaches `max_new_tokens`.
         eos_token_id: The token or tokens that end a row. `()` never ends early.
         pad_token_id: The padding, which also follows a row's end. Without one, the first end token does.
-        stream: Called with each step's new tokens, `(batch,)`, as soon as they exist.
+        stream: Called with each step's new tokens, `(rows,)`, as soon as they are certain, which in a beam search
+            is when that has ended. It can return a `Stop`.
+        return_log_probs: Whether to return the new tokens' log-probabilities too.
         state: The model's buffers, if it has any.
 
     Returns:
-        `(batch, length + new)`: the prompts and their continuations, up to the step at which all have ended.
-        An encoder-decoder model gives its decoder's first tokens in place of the prompts.
+        `(rows, length + new)`: the prompts and their continuations, up to the step at which all have ended. A
+        prompt's `num_return_sequences` rows are neighbours. An encoder-decoder model gives its decoder's first
+        tokens in place of the prompts. With `return_log_probs`, a pair of that and `(rows, new)`: the model's own
+        log-probabilities, which no option changes, and 0 after a row's end.
     """
+    arguments = dict(locals())
     if not all(callable(getattr(model, name, None)) for name in ("prefill", "decode")):
         raise TypeError(
             f"generate needs a model with prefill and decode methods, and {type(model).__name__} lacks them. "
@@ -78,73 +125,79 @@ def generate(
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, input_ids, rng))):
         raise TypeError("generate compiles its own steps. Call it outside jax.jit and other transforms.")
     config = getattr(model, "config", None)
-    defaults = read_defaults(config)
-    sampling, top_k = settings(defaults, temperature, top_k, top_p, repetition_penalty, rng)
-    if sampling.temperature is not None:
-        check_sampling(config)
-    ends = np.ravel(first(eos_token_id, defaults.eos_token_id, ())).astype(int).tolist()
-    known_pad = first(pad_token_id, defaults.pad_token_id)
-    pad = first(known_pad, *ends, 0)
+    stored = stored_options(config)
+    options = settled(config, stored, arguments, rng is not None)
+    if options.do_sample:
+        check_key(rng)
+    ends = np.ravel(first(options.eos_token_id, ())).astype(int).tolist()
+    pad = first(options.pad_token_id, *ends, 0)
     if getattr(model, "takes_features", False):
         aligned, aligned_mask = ids, _ = prompts.features(input_ids, attention_mask)
     else:
-        special = [*ends, *np.ravel(first(defaults.eos_token_id, ())), defaults.bos_token_id]
-        ids, mask = _text(input_ids, attention_mask, pad, known_pad, special)
+        special = [*ends, *np.ravel(first(stored.eos_token_id, ())), stored.bos_token_id]
+        ids, mask = _text(input_ids, attention_mask, pad, options.pad_token_id, special)
         aligned, aligned_mask = getattr(model, "arrange", prompts.right_aligned)(ids, mask)
     start = getattr(model, "decoder_start_token_id", None)
-    if start is not None and defaults.decoder_start_token_id not in (None, start):
-        start = defaults.decoder_start_token_id
+    if start is not None and options.decoder_start_token_id not in (None, start):
+        start = options.decoder_start_token_id
         model = _starting_with(model, start)
-    prefill, decode = compiled_steps(model, params, len(ids))
 
     def logits_after(tokens: np.ndarray) -> Array:
+        prefill, _ = compiled_steps(model, params, len(ids))
         return prefill(params, state, aligned, aligned_mask, tokens.shape[1], tokens)[0]
 
     opening = _opening(model, decoder_input_ids, len(ids), logits_after)
     if start is None:
-        columns, longest, held = [ids], int(mask.sum(1).max()), aligned.shape[1]
+        given, longest, held = ids, int(mask.sum(1).max()), aligned.shape[1]
     elif opening is None:
-        columns, longest, held = [np.full((len(ids), 1), start, np.int32)], int(mask.sum(1).max()), 0
+        given, longest, held = np.full((len(ids), 1), start, np.int32), int(mask.sum(1).max()), 0
     else:
-        columns, longest, held = [opening], opening.shape[1], opening.shape[1]
-    width = columns[0].shape[1]
-    count = _count(model, max_new_tokens, defaults, width, longest)
-    if count == 0:
-        return columns[0]
+        given, longest, held = opening, opening.shape[1], opening.shape[1]
+    count = _count(model, max_new_tokens, stored, given.shape[1], longest)
+    beams, sequences = options.num_beams or 1, options.num_return_sequences or 1
+    columns: Iterable[Column] = ()
+    if count:
+        copies, length = max(beams, sequences), held + prompts.bucket(count)
+        inputs = jax.tree.map(lambda x: np.repeat(x, copies, 0), (aligned, aligned_mask, opening))
+        prefill, decode = compiled_steps(model, params, len(ids) * copies // beams, beams)
+        logits, cache = prefill(params, state, *inputs[:2], length, inputs[2])
+        real = mask if start is None else np.ones(given.shape, bool)
+        checked_ids(given[real], logits.shape[-1], "input_ids" if start is None else "decoder_input_ids")
+        rules = restrictions(options, ends, given.shape[1], count, logits.shape[-1])
+        rows = [row[kept] for row, kept in zip(given, real, strict=True) for _ in range(copies)]
+        step = functools.partial(decode, params, state)
+        if beams > 1:
+            axes = row_axes(model, params, state, inputs[: 2 + (opening is not None)], length, cache)
+            step = functools.partial(step, axes=axes)
+        run = Run(step, logits, cache, count, rules, rules.history(rows, length), sampling(options, rng))
+        columns = searched(run, options, ends) if beams > 1 else token_by_token(run, return_log_probs)
+    tokens, log_probs = _collected(np.repeat(given, sequences, 0), columns, ends, pad, stream)
+    return (tokens, log_probs) if return_log_probs else tokens
 
-    logits, cache = prefill(params, state, aligned, aligned_mask, held + prompts.bucket(count), opening)
-    vocabulary = logits.shape[-1]
-    if start is None:
-        checked_ids(ids[mask], vocabulary, "input_ids")
-    elif opening is not None:
-        checked_ids(opening, vocabulary, "decoder_input_ids")
-    rows = [row[real] for row, real in zip(ids, mask, strict=True)] if start is None else list(columns[0])
-    seen: Any = None
-    if sampling.repetition_penalty is not None:
-        seen = np.stack([np.isin(np.arange(vocabulary), row) for row in rows])
-    rules, allowed = Restrictions(defaults, ends, width, count), None
 
-    ended = np.zeros(len(ids), bool)
-    for step in range(count):
-        if rules.apply:
-            rows = [np.append(*pair) for pair in zip(rows, columns[-1], strict=True)] if step else rows
-            allowed = np.stack([rules.allowed(row, step, vocabulary) for row in rows])
-        tokens, seen = choose(logits, seen, allowed, sampling, rng, step, top_k)
-        # The next step is on its way while the host looks at this one.
-        if step + 1 < count:
-            logits, cache = decode(params, state, tokens, cache)
-        column = np.where(ended, pad, tokens).astype(np.int32)
-        if (column[~ended] < 0).any():
-            raise FloatingPointError(
-                "the model's logits are NaN. Check the parameters, the dtype, and that the ids are in the vocabulary."
-            )
-        columns.append(column[:, None])
-        if stream is not None:
-            stream(column.copy())
+def _collected(
+    given: np.ndarray, columns: Iterable[Column], ends: list[int], pad: int, stream: Callable[..., Any] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens and their log-probabilities, up to the column in which the last row ends."""
+    ended = np.zeros(len(given), bool)
+    tokens, log_probs = [given], [np.zeros((len(given), 0), np.float32)]
+    for chosen, scores in columns:
+        check_chosen(chosen[~ended])
+        column = np.where(ended, pad, chosen).astype(np.int32)
+        tokens.append(column[:, None])
+        if scores is not None:
+            log_probs.append(np.where(ended, 0, scores)[:, None])
+        if stream is not None and isinstance(answer := stream(column.copy()), Stop):
+            rows = np.asarray(answer.rows)
+            if rows.dtype != bool or rows.shape not in ((), ended.shape):
+                raise ValueError(
+                    f"expected a Stop with one boolean for each of the {len(ended)} rows, got {answer.rows!r}."
+                )
+            ended |= rows
         ended |= np.isin(column, ends)
         if ended.all():
             break
-    return np.concatenate(columns, axis=1)
+    return np.concatenate(tokens, axis=1), np.concatenate(log_probs, axis=1)
 
 
 def _starting_with(model: Module, token: int | None) -> Module:
@@ -178,7 +231,7 @@ def _opening(model: Any, given: Any, batch: int, logits_after: Callable[..., Arr
     return None
 
 
-def _count(model: Module, asked: int | None, defaults: Defaults, width: int, prompt: int) -> int:
+def _count(model: Module, asked: int | None, defaults: Options, width: int, prompt: int) -> int:
     """The most new tokens, after `width` columns whose longest prompt has `prompt` tokens."""
     limit = getattr(model, "max_length", None)
     if asked is None:
@@ -194,11 +247,9 @@ def _count(model: Module, asked: int | None, defaults: Defaults, width: int, pro
             asked = _NEW_TOKENS
         elif limit is not None and prompt < limit:
             asked = min(asked, limit - prompt)
-    if operator.index(asked) < 0:
-        raise ValueError(f"expected max_new_tokens of 0 or more, got {asked}.")
     if limit is not None and prompt + asked > limit:
         raise ValueError(
             f"a prompt of {prompt} tokens and {asked} new ones are longer than the {limit} that this model allows. "
             "Shorten the prompt or lower max_new_tokens."
         )
-    return asked
+    return int(asked)

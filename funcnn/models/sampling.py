@@ -1,7 +1,6 @@
-"""From logits to the next token."""
+"""From logits to the next token of each row: the likeliest, or a draw."""
 
-import functools
-import operator
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,91 +8,102 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from funcnn.core.initialize import check_key
-from funcnn.models.generation_config import Defaults
+from funcnn.models.generation_config import Options, first
+from funcnn.models.restrictions import Restrictions, extended
 
-# What transformers samples from when a checkpoint sets do_sample and no top_k.
-_USUAL_TOP_K = 50
-
-
-class Sampling(NamedTuple):
-    """How to choose a token. A step that is None is left out of the compiled program."""
-
-    temperature: float | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
+# What a step gives in place of a token.
+NAN, FORBIDDEN = -1, -2
 
 
-def first(*values: Any) -> Any:
-    """The first value that is not None."""
-    return next((value for value in values if value is not None), None)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How to draw a token. A step that is None is left out of the compiled program."""
+
+    rng: Array
+    temperature: Any
+    top_p: Any
+    min_p: Any
+    top_k: int | None = dataclasses.field(metadata={"static": True})
+
+    def narrowed(self, scores: Array, fewest: int = 1) -> Array:
+        """The scores at the temperature, with minus infinity at those that are cut. The `fewest` best stay."""
+        best = scores.max(-1, keepdims=True)
+        shifted = (scores - jnp.where(best == -jnp.inf, 0, best)) / self.temperature
+        kept = truncated(shifted, self.top_k and max(self.top_k, fewest), self.top_p)
+        if self.min_p is not None:
+            kept = jnp.where(kept < jnp.log(self.min_p), -jnp.inf, kept)
+        if fewest == 1:
+            return kept
+        # Beams are compared with each other, so their scores are not shifted.
+        stays = (kept > -jnp.inf) | (scores >= jax.lax.top_k(scores, fewest)[0][..., -1:])
+        return jnp.where(stays, scores / self.temperature, -jnp.inf)
 
 
-def settings(
-    defaults: Defaults,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    penalty: float | None,
-    rng: Array | None,
-) -> tuple[Sampling, int | None]:
-    """The caller's options with the checkpoint's in the gaps, and `top_k`, which is compiled in."""
-    if first(temperature, top_k, top_p) is not None or (defaults.do_sample and rng is not None):
-        temperature = first(temperature, defaults.temperature, 1.0)
-        top_k = first(top_k, defaults.top_k, _USUAL_TOP_K if defaults.do_sample else None)
-        top_p = first(top_p, defaults.top_p)
-    penalty = first(penalty, defaults.repetition_penalty)
-    if temperature is not None and not 0 <= temperature < np.inf:
-        raise ValueError(f"expected a temperature of 0 or more, got {temperature}.")
-    if top_k is not None and operator.index(top_k) < 0:
-        raise ValueError(f"expected top_k of 1 or more, or 0 for every token, got {top_k}.")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise ValueError(f"expected top_p above 0 and at most 1, got {top_p}.")
-    if defaults.min_p is not None and not 0 <= defaults.min_p <= 1:
-        raise ValueError(f"expected min_p between 0 and 1, got {defaults.min_p}.")
-    if penalty is not None and not penalty > 0:
-        raise ValueError(f"expected a positive repetition_penalty, got {penalty}.")
-    if temperature:
-        if rng is None:
-            raise ValueError("sampling needs a random key. Pass rng=, such as jax.random.key(0).")
-        check_key(rng)
-    top_p, penalty = (None if value == 1 else value for value in (top_p, penalty))
-    return Sampling(temperature or None, top_p, defaults.min_p or None, penalty), top_k or None
+def sampling(o: Options, rng: Any) -> Sampling | None:
+    """How the options draw a token, if they do."""
+    if not o.do_sample:
+        return None
+    top_p = None if o.top_p in (None, 1) else np.float32(o.top_p)
+    min_p = np.float32(o.min_p) if o.min_p else None
+    return Sampling(rng, np.float32(first(o.temperature, 1)), top_p, min_p, o.top_k or None)
 
 
-@functools.partial(jax.jit, static_argnames="top_k")
-def choose(
-    logits: Array,
-    seen: Array | None,
-    allowed: Array | None,
-    sampling: Sampling,
-    rng: Any,
-    step: int,
-    top_k: int | None,
-) -> tuple[Array, Array | None]:
-    """The next token of each row, or -1 where the logits are NaN, and which tokens have now been seen."""
+class Progress(NamedTuple):
+    """The rows after `step` new tokens.
+
+    Attributes:
+        history: The tokens so far, if a restriction needs them.
+        tokens: `(rows,)`, the newest. `NAN` or `FORBIDDEN` where there is none.
+        log_probs: `(rows,)`, the model's own for those tokens, if they are wanted.
+    """
+
+    step: Any
+    history: Any
+    tokens: Any
+    log_probs: Any
+
+
+def checked_logits(logits: Array) -> Array:
+    """The logits that a model gave, in float32."""
     if logits.ndim != 2:
         raise ValueError(
             f"expected prefill and decode to give logits of (batch, vocabulary), got {logits.shape}."
         )
-    logits = logits.astype(jnp.float32)
-    broken = jnp.isnan(logits).any(-1)
-    if seen is not None and (penalty := sampling.repetition_penalty) is not None:
-        logits = jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
-    if allowed is not None:
-        logits = jnp.where(allowed, logits, -jnp.inf)
-    if sampling.temperature is None:
-        tokens = logits.argmax(-1)
+    return logits.astype(jnp.float32)
+
+
+def check_chosen(tokens: np.ndarray) -> None:
+    """Raises if a step found no token."""
+    if (tokens == NAN).any():
+        raise FloatingPointError(
+            "the model's logits are NaN. Check the parameters, the dtype, and that the ids are in the vocabulary."
+        )
+    if (tokens == FORBIDDEN).any():
+        raise ValueError(
+            "no token is left to choose. Loosen the options that ban tokens, such as no_repeat_ngram_size, "
+            "suppress_tokens or bad_words_ids."
+        )
+
+
+@jax.jit
+def choose(
+    logits: Array, so_far: Progress, rules: Restrictions, draw: Sampling | None
+) -> tuple[Progress, Array]:
+    """The rows with one more token, and the tokens for the model, which are always in its vocabulary."""
+    logits = checked_logits(logits)
+    scores = rules.applied(logits, so_far.history, so_far.step)
+    if draw is None:
+        tokens = scores.argmax(-1)
     else:
-        logits = (logits - logits.max(-1, keepdims=True)) / sampling.temperature
-        logits = truncated(logits, top_k, sampling.top_p)
-        if sampling.min_p is not None:
-            logits = jnp.where(logits < jnp.log(sampling.min_p), -jnp.inf, logits)
-        tokens = jax.random.categorical(jax.random.fold_in(rng, step), logits)
-    if seen is not None:
-        seen |= jnp.arange(seen.shape[1]) == tokens[:, None]
-    return jnp.where(broken, -1, tokens).astype(jnp.int32), seen
+        tokens = jax.random.categorical(jax.random.fold_in(draw.rng, so_far.step), draw.narrowed(scores))
+    tokens, log_probs = tokens.astype(jnp.int32), None
+    if so_far.log_probs is not None:
+        log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0]
+    found = jnp.where(
+        jnp.isnan(logits).any(-1), NAN, jnp.where(scores.max(-1) == -jnp.inf, FORBIDDEN, tokens)
+    )
+    return Progress(so_far.step + 1, extended(so_far.history, tokens), found, log_probs), tokens
 
 
 def truncated(logits: Array, top_k: int | None, top_p: float | None) -> Array:

@@ -1,5 +1,7 @@
-"""`generate` against transformers' greedy tokens and its sampling filters."""
+"""`generate` against transformers' greedy tokens, its beams and its sampling filters."""
 
+import contextlib
+import itertools
 import json
 
 import jax
@@ -8,7 +10,8 @@ import numpy as np
 import pytest
 
 import funcnn as fn
-from funcnn.models import generate
+from funcnn.models import Stop, generate, generation, generation_loops
+from funcnn.models.generation_steps import compiled_steps
 from funcnn.models.sampling import truncated
 from tests.models import tiny
 from tests.models.tiny import torch, transformers
@@ -17,11 +20,26 @@ PROMPTS = [[5, 9, 30, 41, 7, 7, 60], [11, 4], [8, 50, 21, 33]]
 IDS = np.array([[0] * (7 - len(row)) + row for row in PROMPTS])
 MASK = (IDS != 0).astype(int)
 DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 50.0}
+ALTERNATING = {
+    "use_sliding_window": True,
+    "sliding_window": 4,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
 
 
 def expected(reference, count=14, **options):
     inputs = {"input_ids": torch.tensor(IDS), "attention_mask": torch.tensor(MASK)}
     return reference.generate(**inputs, max_new_tokens=count, do_sample=False, **options).numpy()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """PyTorch's threads would spend longer waiting for each other than on these tiny steps."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -30,28 +48,100 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "options", "meshed"),
+    ("architecture", "options", "how"),
     [
-        ("GPT2LMHeadModel", {"n_positions": 21, "tie_word_embeddings": False}, False),
-        ("GPT2LMHeadModel", {"tie_word_embeddings": False}, True),
-        ("LlamaForCausalLM", {"rope_parameters": DYNAMIC, "max_position_embeddings": 10}, False),
-        ("MistralForCausalLM", {"sliding_window": 4}, False),
-        ("Qwen2ForCausalLM", {}, True),
-        ("T5ForConditionalGeneration", {}, False),
-        ("T5ForConditionalGeneration", {"num_layers": 1}, True),
+        ("GPT2LMHeadModel", {"n_positions": 21, "tie_word_embeddings": False}, ""),
+        ("GPT2LMHeadModel", {"tie_word_embeddings": False, "n_layer": 1}, "mesh"),
+        ("LlamaForCausalLM", {"rope_parameters": DYNAMIC, "max_position_embeddings": 10}, ""),
+        ("MistralForCausalLM", {"sliding_window": 5}, ""),
+        ("Qwen2ForCausalLM", ALTERNATING, "mesh scan beams"),
+        ("T5ForConditionalGeneration", {}, ""),
+        ("T5ForConditionalGeneration", {"num_layers": 1}, "mesh beams"),
     ],
 )
-def test_greedy_tokens_of_a_padded_batch_equal_transformers(architecture, options, meshed, tmp_path):
+def test_the_tokens_of_a_padded_batch_equal_transformers(architecture, options, how, tmp_path):
     reference = tiny.make(architecture, tmp_path, pad_token_id=0, **options)
-    model, params, _ = fn.models.from_pretrained(
-        tmp_path, sharding=tiny.plan(data=2, model=2) if meshed else None
-    )
+    plan = tiny.plan(data=2, model=2) if "mesh" in how else None
+    model, params, _ = fn.models.from_pretrained(tmp_path, sharding=plan, scan="scan" in how)
     # A random model repeats one token, which would hide a wrong cache.
-    want = expected(reference, repetition_penalty=3.0)
+    options = {"repetition_penalty": 3.0}
+    if "beams" in how:
+        options |= {"num_beams": 3, "num_return_sequences": 2, "pad_token_id": 3}
+    want = expected(reference, **options)
     assert len(np.unique(want[:, -10:])) > 5
+    np.testing.assert_array_equal(generate(model, params, IDS, 14, attention_mask=MASK, **options), want)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_windows_cache_holds_only_the_window(scan):
+    config = {**tiny.SMALL["qwen2"], **ALTERNATING, "model_type": "qwen2", "vocab_size": 67}
+    model = fn.models.from_config(config, scan=scan)
+    params = jax.eval_shape(model.init, jax.random.key(0))
+    _, cache = jax.eval_shape(lambda p: model.apply(p, IDS, MASK, 50, method="prefill"), params)
+    held = sum(leaf.size for leaf in jax.tree.leaves(cache) if leaf.dtype == np.float32)
+    assert held == (4 + 50 + 4) * len(IDS) * 2 * 16  # keys and values, 16 wide
+
+
+@pytest.mark.parametrize("first", [2, 3, 7])
+def test_a_cache_with_a_window_keeps_the_last_tokens(first):
+    tokens = np.arange(1.0, 10.0).reshape(1, 1, -1, 1)
+
+    @jax.jit
+    def filled():
+        caches = [fn.models.KVCache(9, window=3).append(tokens[:, :, :first], tokens[:, :, :first])]
+        for token in np.split(tokens, 9, axis=2)[first:]:
+            caches.append(caches[-1].append(token, token))
+        return caches
+
+    for count, cache in enumerate(jax.device_get(filled()), first):
+        assert sorted(cache.keys.ravel()[cache.mask.ravel()]) == tokens.ravel()[:count][-3:].tolist()
+        assert cache.counts.tolist() == [count]
+
+
+def test_beams_equal_transformers_under_each_option(llama):
+    reference, model, params = llama
+    common = np.argsort(-np.bincount(expected(reference, num_beams=3)[:, 7:].ravel()))[:10].tolist()
+    rng, seen = np.random.default_rng(0), set()
+    for early_stopping, length_penalty in itertools.product([False, True, "never"], [-1.0, 0.0, 1.0, 2.5]):
+        options = {
+            "num_beams": 3,
+            "num_return_sequences": int(rng.integers(1, 4)),
+            "early_stopping": early_stopping,
+            "length_penalty": length_penalty,
+            "eos_token_id": rng.permutation(common)[:6].tolist(),
+            "pad_token_id": 3,
+            "min_new_tokens": int(rng.integers(1, 4)),
+            "forced_eos_token_id": common[0] if rng.integers(2) else None,
+            "no_repeat_ngram_size": 3,
+        }
+        want = expected(reference, **options)
+        got = generate(model, params, IDS, 14, attention_mask=MASK, **options)
+        np.testing.assert_array_equal(got, want, str(options))
+        seen.add(want.shape[1])
+    assert len(seen) > 3
+    stored = configured(model, **options, renormalize_logits=True)
     np.testing.assert_array_equal(
-        generate(model, params, IDS, 14, attention_mask=MASK, repetition_penalty=3.0), want
+        generate(stored, params, IDS, 14, attention_mask=MASK),
+        expected(reference, **options, renormalize_logits=True),
     )
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.7, "num_return_sequences": 3}, {"num_beams": 3, "num_return_sequences": 3}]
+)
+def test_log_probabilities_are_the_models_own_and_zero_after_the_end(llama, options):
+    reference, model, params = llama
+    options = {**options, "eos_token_id": expected(reference)[:, 9].tolist(), "rng": jax.random.key(0)}
+    tokens, got = generate(model, params, PROMPTS, 14, return_log_probs=True, **options)
+    np.testing.assert_array_equal(tokens[:, :7], np.repeat(IDS, 3, axis=0))
+    assert len(np.unique(tokens, axis=0)) > 3
+    mask = torch.tensor(np.pad(np.repeat(MASK, 3, axis=0), ((0, 0), (0, got.shape[1])), constant_values=1))
+    logits = reference(torch.tensor(tokens).long(), attention_mask=mask).logits.detach()
+    want = np.take_along_axis(logits.log_softmax(-1).numpy()[:, 6:-1], tokens[:, 7:, None], 2)[..., 0]
+    ends = np.isin(tokens[:, 7:], options["eos_token_id"])
+    over = ends.cumsum(1) > ends
+    assert over.any()
+    np.testing.assert_allclose(got, np.where(over, 0, want), atol=1e-4)
 
 
 def test_padding_on_either_side_or_none_gives_the_same_continuation(llama):
@@ -103,6 +193,9 @@ def test_greedy_tokens_obey_the_generation_configuration(llama):
         got = generate(configured(model, **options), params, inputs, attention_mask=inputs != 0)
         np.testing.assert_array_equal(got, want, str(options))
         assert not np.array_equal(got, plain)
+        if not options.keys() & {"max_length", "min_length"}:
+            got = generate(model, params, inputs, attention_mask=inputs != 0, **options)
+            np.testing.assert_array_equal(got, want, str(options))
 
 
 def test_an_encoder_decoder_starts_as_the_generation_configuration_says(tmp_path):
@@ -161,7 +254,7 @@ def test_overridden_generation_options_apply_and_survive_an_export(llama, has_fi
     np.testing.assert_array_equal(expected(tiny.reopen(tmp_path / "out", "LlamaForCausalLM")), want)
 
 
-@pytest.mark.parametrize("option", [{"stop_strings": ["."]}, {"num_beams": 4}, {"typical_p": 0.5}])
+@pytest.mark.parametrize("option", [{"stop_strings": ["."]}, {"num_beam_groups": 2}, {"typical_p": 0.5}])
 def test_options_that_generate_lacks_raise_until_they_are_overridden(llama, option, tmp_path):
     llama[0].save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, **option}))
@@ -209,6 +302,8 @@ BIGRAM = {"table": {"weight": np.log(np.tile(CHANCES, (4, 1)))}}
         ({"temperature": 0.5}, CHANCES**2),
         ({"top_k": 2}, [0, 0, 3, 4]),
         ({"top_p": 0.8}, [0, 2, 3, 4]),
+        ({"min_p": 0.6}, [0, 0, 3, 4]),
+        ({"do_sample": True, "top_k": 2, "suppress_tokens": (3,)}, [0, 2, 3, 0]),
         ({"temperature": 0, "top_k": 3}, [0, 0, 0, 1]),
     ],
 )
@@ -220,7 +315,7 @@ def test_samples_follow_the_distribution_and_the_key(options, weights):
 
     tokens = draw(0)
     np.testing.assert_allclose(
-        np.bincount(tokens.ravel()) / tokens.size, weights / np.sum(weights), atol=0.02
+        np.bincount(tokens.ravel(), minlength=4) / tokens.size, weights / np.sum(weights), atol=0.02
     )
     np.testing.assert_array_equal(tokens, draw(0))
     if options.get("temperature") != 0:
@@ -237,6 +332,7 @@ def test_samples_follow_the_distribution_and_the_key(options, weights):
         ({"top_k": 2}, {"temperature": 1.0}, [0, 0, 3, 4]),
         ({"top_k": 2}, {}, [0, 0, 0, 1]),
         ({"do_sample": True}, {"rng": None}, [0, 0, 0, 1]),
+        ({"do_sample": True, "top_k": 2}, {"do_sample": False}, [0, 0, 0, 1]),
     ],
 )
 def test_given_a_key_it_samples_as_the_checkpoint_says(stored, given, weights):
@@ -260,6 +356,76 @@ def test_prompts_of_similar_length_share_a_compilation():
     assert Bigram.traces == ["prefill", "decode"]
 
 
+def test_a_stream_stops_the_rows_that_it_names():
+    answers = iter([True, Stop([True, False]), None, Stop()])
+    tokens = generate(Bigram(), BIGRAM, [[1], [2]], 30, pad_token_id=0, stream=lambda _: next(answers))
+    assert tokens.tolist() == [[1, 3, 3, 0, 0], [2, 3, 3, 3, 3]]
+    with pytest.raises(ValueError, match="one boolean for each of the 2 rows"):
+        generate(Bigram(), BIGRAM, [[1], [2]], stream=lambda _: Stop([1]))
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_steps_need_nothing_from_the_host_and_run_ahead_of_it(num_beams, monkeypatch):
+    monkeypatch.setattr(generation_loops, "_AHEAD_ON_CPU", generation_loops._AHEAD)
+    events, (prefill, decode), get = [], compiled_steps(Bigram(), BIGRAM, 1), jax.device_get
+
+    def watched(*arguments, **named):
+        events.append("step")
+        guard.enter_context(jax.transfer_guard_host_to_device("disallow_explicit"))
+        return decode(*arguments, **named)
+
+    monkeypatch.setattr(generation, "compiled_steps", lambda *_: (prefill, watched))
+    monkeypatch.setattr(jax, "device_get", lambda tree: events.append("read") or get(tree))
+    with contextlib.ExitStack() as guard:
+        options = {"num_beams": num_beams, "no_repeat_ngram_size": 2, "min_new_tokens": 2}
+        generate(Bigram(), jax.device_put(BIGRAM), [[1]], 8, **options)
+    assert events[:7] == ["step"] * 4 + ["read", "step", "read"]
+
+
+class Sums(Bigram):
+    """Its cache has the rows in its second dimension: the sum of each row's tokens."""
+
+    def prefill(self, input_ids, attention_mask, length):
+        return self.decode(input_ids[:, -1], jnp.zeros((2, len(input_ids)), int))
+
+    def decode(self, tokens, cache):
+        return self.table((cache[1] + tokens) % 4), cache + tokens
+
+
+def test_enough_beams_find_the_likeliest_texts_of_a_users_model():
+    table = np.asarray(jax.nn.log_softmax(np.random.default_rng(0).standard_normal((4, 4), np.float32)))
+    texts = np.array([(1, *text) for text in itertools.product(range(4), repeat=3)])
+    scores = table[texts.cumsum(1)[:, :-1] % 4, texts[:, 1:]].sum(1)
+    columns, options = [], {"num_beams": 16, "num_return_sequences": 5, "return_log_probs": True}
+    tokens, got = generate(Sums(), {"table": {"weight": table}}, [[1]], 3, stream=columns.append, **options)
+    np.testing.assert_allclose(got.sum(1), -np.sort(-scores)[:5], rtol=1e-5)
+    np.testing.assert_allclose(got, table[tokens.cumsum(1)[:, :-1] % 4, tokens[:, 1:]], rtol=1e-5)
+    np.testing.assert_array_equal(np.stack(columns, 1), tokens[:, 1:])
+
+
+def test_sampled_beams_are_the_best_of_draws_without_replacement():
+    chances = np.arange(1, 6) / 15
+    params, want = {"table": {"weight": np.log(np.tile(chances, (5, 1)), dtype=np.float32)}}, np.zeros(5)
+    # Two beams draw four of the five tokens.
+    for order in itertools.permutations(range(5), 4):
+        drawn = chances[list(order)]
+        want[sorted(order)[-2]] += np.prod(drawn / (1 - drawn.cumsum() + drawn))
+    options = {"num_beams": 2, "num_return_sequences": 2, "do_sample": True, "rng": jax.random.key(0)}
+    second = generate(Bigram(5), params, np.zeros((4000, 1), int), 1, **options)[1::2, 1]
+    np.testing.assert_allclose(np.bincount(second, minlength=5) / 4000, want, atol=0.02)
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_row_that_has_no_token_left_raises(num_beams):
+    with pytest.raises(ValueError, match="no token is left"):
+        generate(
+            Bigram(), BIGRAM, [[1]], 8, num_beams=num_beams, no_repeat_ngram_size=2, suppress_tokens=range(4)
+        )
+    with pytest.raises(FloatingPointError, match="NaN"):
+        params = {"table": {"weight": np.full((4, 4), np.nan, np.float32)}}
+        generate(Bigram(), params, [[1]], 8, num_beams=num_beams, no_repeat_ngram_size=2, min_new_tokens=2)
+
+
 def test_no_new_tokens_gives_the_prompt():
     assert generate(Bigram(), BIGRAM, [[1, 2]], 0).tolist() == [[1, 2]]
 
@@ -279,6 +445,13 @@ def test_no_new_tokens_gives_the_prompt():
         ([[5]], {"temperature": -1.0}, ValueError, "temperature"),
         ([[5]], {"top_k": -1}, ValueError, "top_k"),
         ([[5]], {"top_p": 1.5}, ValueError, "top_p"),
+        ([[5]], {"do_sample": False, "top_p": 0.5}, ValueError, "top_p is for sampling"),
+        ([[5]], {"num_beams": 0}, ValueError, "num_beams to be 1 or more"),
+        ([[5]], {"num_beams": 2, "early_stopping": "soon"}, ValueError, "early_stopping"),
+        ([[5]], {"length_penalty": 2}, ValueError, "length_penalty is for a beam search"),
+        ([[5]], {"num_return_sequences": 2}, ValueError, "needs at least as many beams"),
+        ([[5]], {"bad_words_ids": [5]}, ValueError, "lists of token ids"),
+        ([[5]], {"forced_eos_token_id": 67}, IndexError, "forced_eos_token_id"),
     ],
 )
 def test_bad_arguments_raise(llama, ids, options, error, message):
@@ -291,7 +464,5 @@ def test_misuse_raises():
         generate(fn.Linear(2, 2), {}, [[1]])
     with pytest.raises(TypeError, match=r"outside jax\.jit"):
         jax.jit(lambda params: generate(Bigram(), params, [[1]]))(BIGRAM)
-    with pytest.raises(FloatingPointError, match="NaN"):
-        generate(Bigram(), {"table": {"weight": np.full((4, 4), np.nan, np.float32)}}, [[1]])
     with pytest.raises(ValueError, match="at most 2 tokens"):
         fn.models.KVCache(2).append(np.ones((1, 1, 3, 4)), np.ones((1, 1, 3, 4)))

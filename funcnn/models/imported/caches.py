@@ -67,6 +67,54 @@ class Shifting(cache_utils.DynamicLayer):
         return keys, values
 
 
+class Sliding(cache_utils.DynamicLayer):
+    """The last keys and values of a layer that has a window, in order. `room` is the width of the mask.
+
+    While there are fewer tokens, the first places have negative columns. Those wrap around to the mask's unused end.
+    """
+
+    room: int
+    shifting: bool
+    sliding_window: int
+    is_initialized: bool
+    keys: Tensor
+    values: Tensor
+    filled: Any = 0
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.filled = self.room - 1 if self.shifting else torch.as_tensor(self.filled + keys.shape[2])
+        if self.is_initialized:
+            keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
+        spare = keys.shape[2] - (self.sliding_window - 1)
+        self.keys, self.values = (
+            _padded(x[:, :, max(spare, 0) :], max(-spare, 0), 0) for x in (keys, values)
+        )
+        self.is_initialized = True
+        return keys, values
+
+    def get_seq_length(self) -> Any:
+        return self.filled
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
+        if not self.is_initialized:
+            return query_length, 0
+        first = self.filled + 1 - self.sliding_window
+        return self.sliding_window, first if self.shifting else _Column(first)
+
+
+class _Column:
+    """The traced column of a window's first key, which transformers adds to the keys' indices.
+
+    It also adds it to their number, to ask in Python whether they outrun the mask. They never do.
+    """
+
+    def __init__(self, column: Tensor) -> None:
+        self.column = column
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.column if isinstance(other, Tensor) else other
+
+
 class FillingWithState(Filling, cache_utils.LinearAttentionAndFullAttentionLayer):
     """For a layer that has both attention and a recurrent state."""
 
@@ -108,7 +156,9 @@ def _empty_cache(module: Any, room: int, shifting: bool) -> Any:
     cache = cache_utils.DynamicCache(config=module.config.get_text_config(decoder=True))
     for layer in cache.layers:
         kind, sliding = type(layer), getattr(layer, "is_sliding", False)
-        if kind in _ATTENTION:
+        if kind is cache_utils.DynamicSlidingWindowLayer and layer.sliding_window < room:
+            layer.__class__, layer.shifting = Sliding, shifting
+        elif kind in _ATTENTION:
             layer.__class__ = Shifting if shifting else Filling
         elif not isinstance(layer, cache_utils.DynamicLayer):
             continue

@@ -1,5 +1,6 @@
 """`generate` for imported models."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -47,6 +48,26 @@ def test_greedy_tokens_equal_transformers_with_left_padding(architecture, option
     want = greedy(reference, IDS, attention_mask=MASK.astype(int))
     assert len(np.unique(want[:, -8:])) > 3
     np.testing.assert_array_equal(generate(model, params, IDS, 10, attention_mask=MASK, state=state), want)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "meshed"), [("BartForConditionalGeneration", False), ("MambaForCausalLM", True)]
+)
+def test_beams_equal_transformers(architecture, meshed, tmp_path):
+    reference = make(architecture, noise=0.5)
+    options = {"num_beams": 3, "no_repeat_ngram_size": 2, "length_penalty": 2.0, "pad_token_id": 3}
+    vars(reference.generation_config).update(options, _from_model_config=False)
+    reference.save_pretrained(tmp_path)
+    model, params, state = from_pretrained(tmp_path, sharding=plan(data=2) if meshed else None)
+    want = greedy(reference, IDS, attention_mask=MASK.astype(int))
+    np.testing.assert_array_equal(generate(model, params, IDS, 10, attention_mask=MASK, state=state), want)
+
+
+def test_a_windows_cache_holds_only_the_window(tmp_path):
+    make("Olmo3ForCausalLM", tmp_path)
+    model, params, state = from_pretrained(tmp_path)
+    _, cache = jax.eval_shape(lambda: model.apply(params, IDS, MASK, 50, state=state, method="prefill"))
+    assert sorted(leaf.shape[2] for leaf in jax.tree.leaves(cache) if leaf.ndim == 4) == [3, 3, 50, 50]
 
 
 @pytest.mark.parametrize("options", [{}, {"language": "german", "task": "translate"}])
