@@ -14,6 +14,7 @@ nav:
   - checkpoints.md
   - fp8.md
   - pretrained.md
+  - generation.md
   - decoders.md
   - chat.md
   - fp8-checkpoints.md
