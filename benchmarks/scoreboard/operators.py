@@ -12,6 +12,7 @@ import gc
 import importlib.metadata
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 
@@ -97,6 +98,7 @@ def publish(rows, tolerance):
             text += [f"## {title}\n", "| Operator | Samples | The first of them |", "|---|---|---|"]
             for row in groups[name]:
                 reason = row[name][0].replace("Imported: ", "").partition(". ")[0].replace("|", "&#124;")
+                reason = re.sub(r" to <function .*?0x\w+>", "", reason)
                 text.append(f"| `{row['name']}` | {len(row[name])} of {tried(row)} | {reason} |")
             text.append("")
     for name, title in (("unfixed", "Checked only for shapes"), ("untried", "Not tried"), ("right", "Right")):

@@ -37,7 +37,8 @@ class Functions(TorchFunctionMode):
             args, kwargs = as_tensors((args, kwargs))
         if function in _AUTOGRAD:
             raise refusal("forward calls PyTorch's autograd.", "Take that gradient with jax.grad, outside.")
-        if isinstance(function, torch._ops.HigherOrderOperator):
+        # `torch.vmap` calls a custom Function through such an operator, as in transformers' masks.
+        if isinstance(function, torch._ops.HigherOrderOperator) and function.name() != "custom_function_call":
             with self:
                 return _higher_order(function, *args)
         if function in _FILLING and isinstance(args[-1] if len(args) > 1 else None, Traced):

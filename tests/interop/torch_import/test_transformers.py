@@ -66,8 +66,8 @@ def test_a_head_whose_loss_selects_its_labels(model_type, head, labels):
     check(module, **inputs, labels=torch.tensor(labels))
 
 
-@pytest.mark.parametrize("model_type", ["encodec", "rwkv"])
-def test_settings_in_buffers_and_rescaled_weights_trace(model_type):
+@pytest.mark.parametrize("model_type", ["encodec", "rwkv", "t5gemma2"])
+def test_settings_in_buffers_rescaled_weights_and_mapped_masks_trace(model_type):
     module, inputs = tiny.build(model_type, shallow=True)
     model, params, state = fn.interop.from_torch(module)
     out = jax.eval_shape(
