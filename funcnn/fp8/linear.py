@@ -21,6 +21,7 @@ from funcnn.fp8.rounding import E4M3, largest, narrow, scale_for
 from funcnn.fp8.tensor import WEIGHT_DTYPES, Scaled, check_dtype
 from funcnn.functional.linear import check_features
 from funcnn.layers import Linear
+from funcnn.layers.experts import Experts
 from funcnn.layers.layouts import AxisLayout, Fused
 from funcnn.ops.linear import plus_bias
 
@@ -233,7 +234,7 @@ def convert_to_float8_training(
         model: A model or a bare `Linear`. It does not change.
         module_filter_fn: Which layers to convert: a predicate `(layer, dotted_name)`, which sees only
             `Linear` layers, or globs of their names. None converts all.
-        recipe: As in `FP8Linear`.
+        recipe: As in `FP8Linear`. Experts get other tokens at each step, so for them "delayed" is "tensorwise".
         weight_dtype: As in `FP8Linear`.
         history_length: As in `FP8Linear`.
         margin: As in `FP8Linear`.
@@ -243,8 +244,12 @@ def convert_to_float8_training(
         raise TypeError(f"expected a funcnn Module, got {type(model).__module__}.{type(model).__name__}.")
     chosen = _chosen(model, module_filter_fn)
 
+    experts = [module for _, module in walk(model) if isinstance(module, Experts) and recipe == "delayed"]
+    current = {id(layer) for module in experts for _, layer in walk(module)}
+
     def build(layer: Linear) -> Linear:
-        return altered(layer, _attributes(layer.weight, settings), _fp8_class(type(layer)))
+        own = _settings("tensorwise", weight_dtype, None, None) if id(layer) in current else settings
+        return altered(layer, _attributes(layer.weight, own), _fp8_class(type(layer)))
 
     return replace(model, build, lambda module, _: id(module) in chosen)
 

@@ -4,7 +4,6 @@ from funcnn.kernels.cpu import (  # noqa: F401
     attention,
     channels_last,
     entries,
-    grouped,
     guard,
     linear,
     loss,

@@ -1,7 +1,7 @@
 """Grouped products. The plain function multiplies every row by every matrix, so cut the groups into equal tiles."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from funcnn.core.precision import product_precision
 from funcnn.ops.dispatch import differentiated
@@ -27,8 +27,15 @@ def tiled(x: Array, weights: Array, ends: Array) -> Array:
     return jnp.take(y.reshape(count * height, -1), places, 0, mode="fill", fill_value=0)
 
 
-grouped_product.register(
-    "cpu",
-    when=lambda x, weights, ends: len(weights) > 2 and x.size * weights.size > 0,
-    **differentiated(tiled),
-)
+def _ragged(x: Array, weights: Array, ends: Array) -> Array:
+    return lax.ragged_dot(x, weights, jnp.diff(ends, prepend=0), precision=product_precision(x.dtype))
+
+
+# On these two, XLA turns `ragged_dot` into the plain function.
+for _platform in ("cpu", "cuda"):
+    grouped_product.register(
+        _platform,
+        when=lambda x, weights, ends: len(weights) > 2 and x.size * weights.size > 0,
+        **differentiated(tiled),
+    )
+grouped_product.register("tpu", **differentiated(_ragged))
