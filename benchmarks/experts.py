@@ -48,14 +48,21 @@ def compare(tokens, width, inner, seconds):
     inputs = {"even": even, "skewed": even + jax.random.normal(jax.random.key(1), (width,))}
     for work in (forward, training) if tokens > 1 else (forward,):
         run = jax.jit(work, static_argnums=0)
-        calls = [partial(run, dense, weights, even), *(partial(run, mixture, params, x) for x in inputs.values())]
+        calls = [
+            partial(run, dense, weights, even),
+            *(partial(run, mixture, params, x) for x in inputs.values()),
+        ]
         jax.block_until_ready([call() for call in calls])
         base, *times = race(calls, seconds, rounds=5)
         cells = [
             f"{name} (busiest {busiest(params, x):.1f}x) {time / base:.2f}"
             for (name, x), time in zip(inputs.items(), times, strict=True)
         ]
-        print(f"{tokens} x {width} -> {inner}, {work.__name__}: dense {base * 1e3:.1f} ms;", "; ".join(cells), flush=True)
+        print(
+            f"{tokens} x {width} -> {inner}, {work.__name__}: dense {base * 1e3:.1f} ms;",
+            "; ".join(cells),
+            flush=True,
+        )
 
 
 def busiest(params, x):
@@ -65,7 +72,9 @@ def busiest(params, x):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--seconds", type=float, default=0.05, help="the least length of a turn")
     seconds = parser.parse_args().seconds
     fn.configure_cpu()

@@ -120,7 +120,13 @@ def _rows(tree: Any, indices: Array) -> Any:
 def _owned(stack: Array, owners: Array) -> Array:
     if len(owners) > 1:
         return stack.at[owners].get(mode="promise_in_bounds")
-    return lax.dynamic_slice_in_dim(stack, owners[0], 1)
+    return lax.dynamic_slice_in_dim(_bits(stack), owners[0], 1).view(stack.dtype)
+
+
+def _bits(array: Array) -> Array:
+    """XLA:CPU widens all of a narrow floating-point array to read or write a part of it."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.itemsize < 4
+    return array.view(f"uint{8 * array.itemsize}") if is_narrow else array
 
 
 def _added(stack: Array, parts: Array, owners: Array) -> Array:
@@ -136,7 +142,7 @@ def _forward(work: _Work, keeps: bool) -> tuple[Array, list[Array]]:
         if not keeps:
             return work.expert(*arrays), []
         y, pullback, places = work.linearized(*arrays)
-        return y, [y, *(jax.tree.leaves(pullback)[place] for place in places)]
+        return y, [_bits(y), *(_bits(jax.tree.leaves(pullback)[place]) for place in places)]
 
     def step(carry: Any, owners: Array, picks: Array) -> Any:
         (total, saved), (y, new) = carry, work.each(tile, owners, picks)
@@ -156,8 +162,9 @@ def _backward(work: _Work, saved: list[Array], g: Array) -> tuple[Any, ...]:
         y, pullback, places = work.linearized(learned, fixed, rows, seeds)
         if kept:  # Nothing then reads the products above, and XLA drops them.
             leaves, tree = jax.tree.flatten(pullback)
-            y, swaps = kept[0], dict(zip(places, kept[1:], strict=True))
-            pullback = tree.unflatten([swaps.get(place, leaf) for place, leaf in enumerate(leaves)])
+            for place, bits in zip(places, kept[1:], strict=True):
+                leaves[place] = bits.view(leaves[place].dtype)
+            y, pullback = kept[0].view(y.dtype), tree.unflatten(leaves)
         g_shares = (g.astype(shares.dtype) * y.astype(shares.dtype)).sum(1)
         return *pullback((g * shares[:, None]).astype(y.dtype)), g_shares
 

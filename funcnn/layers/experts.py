@@ -15,18 +15,20 @@ from funcnn.core import Module, Param, Wrapper
 from funcnn.core.forms import Encoded
 from funcnn.core.leaves import Initializer
 from funcnn.core.module import bind, scope_of
-from funcnn.core.node import altered, walk
+from funcnn.core.node import altered, own_leaves, walk
 from funcnn.core.paths import Layers, Path, listing
 from funcnn.core.precision import autocast_dtype, floating
 from funcnn.core.rewrite import rebuild
 from funcnn.core.scope import Frame, Keys, Scope
 from funcnn.core.slots import slots
 from funcnn.core.split import splitting
-from funcnn.functional.routing import check_top_k, through_experts, top_routes
+from funcnn.functional.routing import check_top_k, top_routes
+from funcnn.functional.routing_split import through_experts
 from funcnn.init import fan_in_uniform
 from funcnn.layers.activation import SiLU
 from funcnn.layers.dropout import Dropout
 from funcnn.layers.linear import Linear
+from funcnn.layers.lora import Factor
 from funcnn.ops.routing import Routes
 
 __all__ = ["MixtureOfExperts", "with_router_logits"]
@@ -128,7 +130,15 @@ class Experts(Module):
             routes = routes._replace(
                 seeds=jax.random.bits(self.next_rng(), (*routes.chosen.shape, 2), jnp.uint32)
             )
-        return through_experts(_Pure(block, self.training, scope.autocast), input, routes, learned, fixed)
+        narrow = scope.autocast if all(_follows_autocast(module) for _, module in walk(block)) else None
+        return through_experts(
+            _Pure(block, self.training, scope.autocast), input, routes, learned, fixed, narrow
+        )
+
+
+def _follows_autocast(module: Module) -> bool:
+    """Whether the module's own arrays, if any, are read only in the dtype of an `autocast` around it."""
+    return module._fn_mode.autocast is None and (type(module) in (Linear, Factor) or not own_leaves(module))
 
 
 def _draws(module: Module) -> bool:
