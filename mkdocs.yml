@@ -16,6 +16,7 @@ nav:
   - pretrained.md
   - generation.md
   - decoders.md
+  - experts.md
   - chat.md
   - fp8-checkpoints.md
   - hub.md

@@ -105,6 +105,6 @@ def _on_mesh(
         weights = jax.tree.map(places.entered, *learned), fixed
         return places.summed(_on_device(expert, count, places.entered(*x, gathers=True), routes, *weights))
 
-    specs = {"in_specs": (tokens, tokens, experts, experts, experts), "out_specs": tokens}
-    run = jax.shard_map(each, mesh=places.mesh, axis_names=places.manual, **specs)
+    specs = tokens, tokens, experts, experts, experts
+    run = jax.shard_map(each, mesh=places.mesh, in_specs=specs, out_specs=tokens, axis_names=places.manual)
     return run(both(x), routes, jnp.arange(count), both(learned), fixed)

@@ -164,7 +164,7 @@ def _backward(work: _Work, saved: list[Array], g: Array) -> tuple[Any, ...]:
             leaves, tree = jax.tree.flatten(pullback)
             for place, bits in zip(places, kept[1:], strict=True):
                 leaves[place] = bits.view(leaves[place].dtype)
-            y, pullback = kept[0].view(y.dtype), tree.unflatten(leaves)
+            y, pullback = kept[0].view(y.dtype), jax.tree.unflatten(tree, leaves)
         g_shares = (g.astype(shares.dtype) * y.astype(shares.dtype)).sum(1)
         return *pullback((g * shares[:, None]).astype(y.dtype)), g_shares
 

@@ -37,5 +37,5 @@ ROWS = [
     *(row(platform, FEW, 4, platform=platform) for platform in ("cpu", "cuda", "tpu")),
     row("uneven", UNEVEN, 6, every_transform=False),
     row("uneven, side by side", UNEVEN, 6, context=as_on_a_gpu, every_transform=False),
-    row("a part of the experts", UNEVEN - 2, 3, among=6, every_transform=False),
+    row("a part of the experts", np.subtract(FEW, 1), 2, among=4, every_transform=False),
 ]

@@ -8,7 +8,7 @@ import pytest
 import funcnn as fn
 import funcnn.functional as F
 from tests.data import normal
-from tests.forms import assert_same_values, plain
+from tests.forms import assert_same_values, plain, scratch_bytes
 from tests.oracle import torch
 
 KEY = jax.random.key(0)
@@ -21,12 +21,16 @@ def noisy(model):
     return tree.unflatten([normal(*leaf.shape, seed=i) / 3 for i, leaf in enumerate(leaves)])
 
 
-def with_gradients(function, *args):
+def differentiated(function):
     def run(*args):
         y, pullback = jax.vjp(function, *args)
         return y, *pullback(jnp.asarray(normal(*y.shape, seed=9), y.dtype))
 
-    return jax.jit(run)(*args)
+    return jax.jit(run)
+
+
+def with_gradients(function, *args):
+    return differentiated(function)(*args)
 
 
 def twin_of(family):
@@ -56,12 +60,13 @@ def test_outputs_and_gradients_are_those_of_transformers(family):
     twin, model = twin_of(family), fn.MixtureOfExperts(8, 6, 5, 2, normalize=family == "mixtral")
     params = noisy(model)
     twin.load_state_dict({key: torch.tensor(value) for key, value in fused(params).items()})
+    run = differentiated(model.apply)
     # In the second input all tokens choose alike, which a layer with a capacity would drop.
     for inputs in (X, X / 100 + X[0, 0]):
         x = torch.tensor(inputs, requires_grad=True)
         twin.zero_grad()
         (expected := twin(x)).backward(torch.tensor(normal(*X.shape, seed=9)))
-        y, g_params, g_x = with_gradients(model.apply, params, inputs)
+        y, g_params, g_x = run(params, inputs)
         gradients = {key: value.grad for key, value in twin.named_parameters()}
         assert_same_values((y, fused(g_params), g_x), (expected.detach(), gradients, x.grad), 1e-5)
 
@@ -169,6 +174,12 @@ def test_a_broken_expert_spoils_only_its_own_tokens():
     spoiled = (X @ params["gate"]["weight"].T).argmax(-1) == 3
     for y in jax.jit(lambda: (model.apply(params, X), plain(model.apply)(params, X)))():
         np.testing.assert_array_equal(np.isnan(y).any(-1), spoiled)
+
+
+def test_one_token_needs_room_for_a_few_experts_only():
+    model = fn.MixtureOfExperts(64, 64, 64, 2, dtype=jnp.bfloat16)
+    params, x = jax.eval_shape(model.init, KEY), jax.ShapeDtypeStruct((64,), jnp.bfloat16)
+    assert scratch_bytes(model.apply, params, x) < 3 * (3 * 64 * 64 * 4)
 
 
 def captured_inside():

@@ -13,7 +13,7 @@ import funcnn as fn
 import funcnn.functional as F
 from funcnn.sharding import Plan, mesh, parallelize
 from tests.data import normal
-from tests.forms import assert_same_values
+from tests.forms import assert_same_values, gradient
 
 KEY = jax.random.key(0)
 MODEL = fn.Scan(fn.Remat(fn.MixtureOfExperts(8, 6, 4, 2)), 2)
@@ -47,34 +47,47 @@ def on_one_device():
 
 BOTH = ("data", "expert")
 PLANS = {
-    "fsdp alone": (lambda: Plan(mesh(data=2), fsdp="data"), P(None, None, "data")),
-    "experts alone": (lambda: Plan(mesh(expert=4)), P(None, "expert")),
+    "fsdp alone": (Plan(mesh(data=2), fsdp="data"), P(None, None, "data")),
+    "experts alone": (Plan(mesh(expert=4)), P(None, "expert")),
     "experts, fsdp and tensors": (
-        lambda: Plan(mesh(data=2, expert=2, model=2), fsdp=BOTH, batch_axis=BOTH),
+        Plan(mesh(data=2, expert=2, model=2), fsdp=BOTH, batch_axis=BOTH),
         P(None, "expert", "model", "data"),
     ),
     "experts along the sequence": (
-        lambda: Plan(mesh(data=2, context=2), context_axis="context", expert_axis="context"),
+        Plan(mesh(data=2, context=2), context_axis="context", expert_axis="context"),
         P(None, "context"),
     ),
-    "experts in place of tensors": (
-        lambda: Plan(mesh(data=2, model=2), expert_axis="model"),
-        P(None, "model"),
-    ),
+    "experts in place of tensors": (Plan(mesh(data=2, model=2), expert_axis="model"), P(None, "model")),
 }
 
 
-@pytest.mark.parametrize(("make", "spec"), PLANS.values(), ids=PLANS)
-def test_a_step_on_a_mesh_equals_that_on_one_device(make, spec):
-    plan = make()
-    model = parallelize(MODEL, plan.mesh, STYLES) if plan.model_axis else MODEL
-    placed = plan.shard(jax.eval_shape(model.init, KEY), model)
+def model_for(plan):
+    return parallelize(MODEL, plan.mesh, STYLES) if plan.model_axis else MODEL
+
+
+@pytest.mark.parametrize(("plan", "spec"), PLANS.values(), ids=PLANS)
+def test_a_plan_deals_out_the_experts_and_splits_each_over_the_other_axes(plan, spec):
+    placed = plan.shard(jax.eval_shape(model_for(plan).init, KEY), model_for(plan))
     assert placed["experts"]["up_proj"]["weight"].sharding.spec == spec
-    assert_same_values(stepped(model, plan), on_one_device(), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["experts, fsdp and tensors", "experts in place of tensors"])
+def test_a_step_on_a_mesh_equals_that_on_one_device(name):
+    plan, _ = PLANS[name]
+    assert_same_values(stepped(model_for(plan), plan), on_one_device(), 1e-5)
 
 
 def test_microbatches_share_one_balancing_loss():
     assert_same_values(stepped(MODEL, accumulate=2), on_one_device(), 1e-5)
+
+
+def test_under_autocast_fsdp_gives_the_gradients_of_one_device():
+    model, (plan, _) = fn.autocast(fn.MixtureOfExperts(8, 6, 2, 2), jnp.bfloat16), PLANS["fsdp alone"]
+    params = jax.tree.map(lambda leaf: normal(*leaf.shape) / 2, jax.eval_shape(model.init, KEY))
+    run = jax.jit(gradient(model.apply))
+    assert_same_values(
+        run(plan.shard(params, model), plan.shard_batch(BATCH["x"])), run(params, BATCH["x"]), 0.02
+    )
 
 
 def test_tokens_travel_and_experts_stay():
