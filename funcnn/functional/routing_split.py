@@ -35,7 +35,7 @@ class _Places(NamedTuple):
         """The tokens' dimension that the experts' axis splits too."""
         return next((dim for dim, entry in enumerate(self.tokens) if self.axis in axes_in(entry)), None)
 
-    def entered(self, array: Array, narrow: Array, gathers: bool = False) -> Array:
+    def entered(self, array: Array, narrow: Array, *, gathers: bool = False) -> Array:
         """An operand as each device's own. It travels as `narrow`, and the devices sum its gradient in float32."""
 
         def own(array: Array) -> Array:
