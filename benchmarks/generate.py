@@ -2,6 +2,9 @@
 
 Each library runs in a process of its own, in float32, and decodes greedily with its end token off. A rate
 counts the tokens after the first, so it leaves out reading the prompt; the last column includes that.
+
+A step reads every weight, so the speed of memory bounds it. After each call, the library sums one array of the
+weights' size. The faster library's median is taken as the speed at which the machine reads the weights.
 """
 
 import argparse
@@ -10,17 +13,28 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 
 import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+READS = 16
+
 
 def funcnn_generator(name, ids, count):
+    import jax
+    import jax.numpy as jnp
+
     import funcnn as fn
 
     model, params, _ = fn.models.from_pretrained(name)
-    return lambda tick: fn.models.generate(model, params, ids, count, eos_token_id=(), stream=tick)
+    array = jnp.ones(sum(leaf.size for leaf in jax.tree.leaves(params)))
+
+    def generate(tick):
+        return fn.models.generate(model, params, ids, count, eos_token_id=(), stream=tick)
+
+    return generate, lambda: float(array.sum())
 
 
 def transformers_generator(name, ids, count):
@@ -44,7 +58,8 @@ def transformers_generator(name, ids, count):
         options = {"max_new_tokens": count, "do_sample": False, "streamer": Streamer(tick)}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu().numpy()
 
-    return generate
+    array = torch.ones(model.num_parameters(), device=device)
+    return generate, lambda: float(array.sum())
 
 
 LIBRARIES = {"funcnn": funcnn_generator, "transformers": transformers_generator}
@@ -52,14 +67,16 @@ LIBRARIES = {"funcnn": funcnn_generator, "transformers": transformers_generator}
 
 def measure(args):
     ids = np.random.default_rng(0).integers(100, 10_000, (args.batch, args.prompt))
-    generate = LIBRARIES[args.library](args.model, ids, args.tokens)
-    calls, rates, ticks = [], [], []
+    generate, read = LIBRARIES[args.library](args.model, ids, args.tokens)
+    calls, rates, ticks, reads = [], [], [], []
     for _ in range(1 + args.repeats):
         started = time.perf_counter()
         tokens = generate(lambda _: ticks.append(time.perf_counter()))
         calls.append(time.perf_counter() - started)
         rates.append(args.batch * (args.tokens - 1) / (ticks[-1] - ticks[-args.tokens]))
-    return {"tokens": tokens.tolist(), "first": calls[0], "calls": calls[1:], "rates": rates[1:]}
+        reads.append(READS / timeit.timeit(read, number=READS))
+    later = {"calls": calls[1:], "rates": rates[1:], "reads": reads[1:]}
+    return {"tokens": tokens.tolist(), "first": calls[0], **later}
 
 
 def main():
@@ -91,6 +108,10 @@ def main():
     Console().print(table)
     ours, theirs = (statistics.median(results[library]["rates"]) for library in LIBRARIES)
     print(f"funcnn decodes {ours / theirs:.2f} times as fast.")
+    reads = max(statistics.median(result["reads"]) for result in results.values())
+    print(
+        f"The machine reads the weights {reads:.1f} times a second. funcnn steps at {ours / args.batch / reads:.0%} of that."
+    )
     if results["funcnn"]["tokens"] != results["transformers"]["tokens"]:
         sys.exit("The two libraries chose different tokens.")
 
