@@ -84,7 +84,7 @@ def _cast(model: Module, tensors: dict[str, Tensor], dtype: np.dtype) -> dict[st
         slot = tensor.make.slot if isinstance(tensor.make, Export) else None
         if not jnp.issubdtype(tensor.dtype, jnp.floating) or (slot and not slot.is_param):
             return tensor
-        wanted = types[slot.name].dtype if slot and slot.name in types else dtype
+        wanted = types[slot.name].dtype if slot and slot.name in types and not slot.leaf.encoding else dtype
         return Tensor(tensor.shape, wanted, partial(_narrowed, key, tensor, wanted))
 
     return {key: cast(key, tensor) for key, tensor in tensors.items()}

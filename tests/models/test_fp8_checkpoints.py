@@ -161,6 +161,17 @@ def test_a_stack_of_fp8_and_other_layers_is_dequantised_with_a_warning(tmp_path)
     assert_same_weights(reference, model, params)
 
 
+def test_each_experts_tensors_are_kept_on_its_device_and_exported(tmp_path):
+    reference = publish(tmp_path, "Qwen3MoeForCausalLM", skip=("lm_head", "mlp.gate"))
+    options = {"sharding": tiny.plan(data=1, expert=2), "scan": True, "keep_fp8": True}
+    model, params, _ = fn.models.from_pretrained(tmp_path / "fp8", **options)
+    kept = params["model"]["layers"]["mlp"]["experts"]["up_proj"]["weight"]
+    assert kept.dtype == FP8 and kept.value.addressable_data(0).size == kept.size // 2
+    tiny.assert_same_outputs(reference, model, params, {"input_ids": IDS})
+    fn.models.save_pretrained(tmp_path / "out", model, params)
+    assert_same_files(tmp_path / "out", tmp_path / "fp8")
+
+
 def test_an_imported_model_is_kept_and_exported(tmp_path, monkeypatch):
     monkeypatch.setitem(tiny.SMALL, "olmo", tiny.SMALL["llama"])
     reference = publish(tmp_path, "OlmoForCausalLM", num_hidden_layers=1)
@@ -168,6 +179,8 @@ def test_an_imported_model_is_kept_and_exported(tmp_path, monkeypatch):
     tiny.assert_near(jax.jit(model.apply)(params, IDS, state=state), reference(torch.tensor(IDS)).logits)
     fn.models.save_pretrained(tmp_path / "out", model, params)
     assert_same_files(tmp_path / "out", tmp_path / "fp8")
+    fn.models.save_pretrained(tmp_path / "out", model, params, dtype=jnp.bfloat16)
+    assert {tensor.dtype for tensor in weights(tmp_path / "out").values()} == {torch.bfloat16}
 
 
 def test_any_model_exports_as_transformers_would_quantise_it(tmp_path):
