@@ -14,6 +14,7 @@ from funcnn.models.beams import Beams, Search, advance
 from funcnn.models.generation_config import Options
 from funcnn.models.restrictions import Restrictions
 from funcnn.models.sampling import NAN, Progress, Sampling, check_chosen, choose
+from funcnn.train.placement import home
 
 # A token for each row, and perhaps their log-probabilities.
 Column = tuple[np.ndarray, np.ndarray | None]
@@ -38,9 +39,7 @@ class Run:
         self, select: Callable[..., Any], so_far: Any, *more: Any, read: Callable[[Any], Any]
     ) -> Iterator[Any]:
         """Alternates `select` and the model. Yields each state of the former, with `read` of it on the host."""
-        so_far, *settings = jax.device_put(
-            (so_far, self.rules, self.draw, *more), self.logits.sharding if self.logits.committed else None
-        )
+        so_far, *settings = jax.device_put((so_far, self.rules, self.draw, *more), home(self.logits))
         ahead = _AHEAD_ON_CPU if next(iter(self.logits.devices())).platform == "cpu" else _AHEAD
         queue: collections.deque[Any] = collections.deque()
         for step in range(1, self.count + 1):
