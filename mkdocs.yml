@@ -24,6 +24,7 @@ nav:
   - architecture.md
   - reference.md
   - scoreboard-operators.md
+  - scoreboard-architectures.md
 validation:
   omitted_files: warn
   anchors: warn

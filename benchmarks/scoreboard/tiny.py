@@ -67,6 +67,7 @@ FIELDS = {
     "align_vision_model": EFFICIENTNET,
     "mamba2": {"num_heads": 4},
     "rwkv": {"use_cache": False},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "pvt": {"num_encoder_blocks": 4},
     "hiera": {"num_heads": [1, 2, 2, 2], "embed_dim": 8, "image_size": [64, 64]},
     "perceiver": {"d_latents": 32, "num_latents": 8, "num_self_attends_per_block": 1},
