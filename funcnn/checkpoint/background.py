@@ -1,5 +1,6 @@
 """The saves that this process is writing behind its training loop."""
 
+import gc
 import os
 import sys
 import threading
@@ -20,10 +21,16 @@ class _Unsettled(dict[Future[None], tuple[int, str]]):
     up. So this lives in `sys`, which Python takes apart last, and fails the program from there.
     """
 
-    def __del__(self, getpid: Callable[[], int] = os.getpid, leave: Callable[[int], Any] = os._exit) -> None:
-        for process, _ in self.values():
-            if process == getpid():
-                leave(1)
+    # Held here, because the modules are empty by then.
+    _getpid, _callbacks, _collect, _leave = os.getpid, gc.callbacks, gc.collect, os._exit
+
+    def __del__(self) -> None:
+        if self._getpid() in [process for process, _ in self.values()]:
+            # An error's frames can keep the program's globals, and so its files, which must be flushed first.
+            self.clear()
+            self._callbacks.clear()  # JAX has one, which its empty module would fail
+            self._collect()
+            self._leave(1)
 
 
 def _unsettled() -> _Unsettled:
