@@ -22,15 +22,16 @@ class _Unsettled(dict[Future[None], tuple[int, str]]):
     """
 
     # Held here, because the modules are empty by then.
-    _getpid, _callbacks, _collect, _leave = os.getpid, gc.callbacks, gc.collect, os._exit
+    _tools = os.getpid, gc.callbacks, gc.collect, os._exit
 
     def __del__(self) -> None:
-        if self._getpid() in [process for process, _ in self.values()]:
+        getpid, callbacks, collect, leave = self._tools
+        if getpid() in [process for process, _ in self.values()]:
             # An error's frames can keep the program's globals, and so its files, which must be flushed first.
             self.clear()
-            self._callbacks.clear()  # JAX has one, which its empty module would fail
-            self._collect()
-            self._leave(1)
+            callbacks.clear()  # JAX has one, which its empty module would fail
+            collect()
+            leave(1)
 
 
 def _unsettled() -> _Unsettled:
