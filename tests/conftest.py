@@ -9,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+# PyTorch's idle threads spin, and the cores are taken by other workers.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Tracing makes many objects beside those of JAX and PyTorch, and a location for each operation: a quarter of the time.
 gc.set_threshold(50_000, 20, 100)
@@ -42,7 +44,7 @@ def compile_quickly():
 
     The passes before it, which fuse, simplify and partition, are unchanged, and so are child processes.
     """
-    flags = "--xla_backend_optimization_level=0"
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):
         flags += " --xla_cpu_use_fusion_emitters=false"
     with mock.patch.dict(os.environ, XLA_FLAGS=f"{flags} {os.environ.get('XLA_FLAGS', '')}"):
