@@ -1,5 +1,6 @@
 """The families that share Llama's decoder and change its blocks, against transformers."""
 
+import json
 import shutil
 import sys
 
@@ -69,7 +70,7 @@ def test_logits_and_greedy_tokens_match_without_pytorch(architecture, tmp_path, 
     with monkeypatch.context() as patch:
         for package in ("torch", "transformers"):
             patch.setitem(sys.modules, package, None)
-        model, params, _ = from_pretrained(tmp_path, scan=architecture == "Gemma3ForCausalLM")
+        model, params, _ = from_pretrained(tmp_path, scan=architecture != "Gemma2ForCausalLM")
     inputs = tiny.batch()
     # What the padding itself gives depends on which of its attentions transformers uses.
     real = inputs["attention_mask"] == 1
@@ -284,6 +285,19 @@ def test_gemma3s_text_model_loads_from_either_layout_and_saves_over_its_source(p
     assert again.config.text_config.sliding_window == 5
     assert all(map(torch.equal, again.state_dict().values(), reference.state_dict().values()))
     assert from_pretrained(tmp_path)[0].model.layers == model.model.layers
+
+
+def test_gemma3s_vision_tower_leaves_fp8_with_the_text_model(tmp_path):
+    multimodal(tmp_path)
+    tensors = {key: torch.tensor(value) for key, value in stored(tmp_path).items()}
+    key = next(key for key in tensors if key.endswith("fc1.weight"))
+    tensors |= {key: tensors[key].to(torch.float8_e4m3fn), f"{key}_scale_inv": torch.full((1, 1), 3.0)}
+    pytest.importorskip("safetensors.torch").save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_pretrained(tmp_path / "out", *from_pretrained(tmp_path))
+    np.testing.assert_array_equal(stored(tmp_path / "out")[key], 3 * tensors[key].float())
 
 
 def test_gemma3s_vision_tower_is_never_dropped_or_skipped_quietly(tmp_path):
