@@ -43,8 +43,7 @@ class Trace:
             return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name in self.calls:
-                inner = eqn.params[self.calls[eqn.primitive.name]]
+            if (inner := self._body(eqn)) is not None:
                 consts = [Var(var.aval) for var in inner.jaxpr.constvars]
                 self.consts |= zip(consts, inner.consts, strict=True)
                 given = zip(
@@ -55,6 +54,13 @@ class Trace:
                 results = self.add(eqn, read(eqn.invars))
             names |= zip(eqn.outvars, results, strict=True)
         return read(jaxpr.outvars)
+
+    def _body(self, eqn: JaxprEqn) -> Any:
+        """The function that `eqn` calls, if it is to be inlined."""
+        name = eqn.primitive.name
+        if name == "custom_jvp_call" and eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "_softmax":
+            return eqn.params["call_jaxpr"]  # It may sum over rows, and its rule is the plain derivative.
+        return eqn.params[self.calls[name]] if name in self.calls else None
 
     def add(self, eqn: JaxprEqn, operands: list[Any]) -> list[Var]:
         """Adds a copy of `eqn` that reads `operands`, and returns its results."""
