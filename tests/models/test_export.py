@@ -1,5 +1,6 @@
 """`save_pretrained`: the configuration fits the model, and the folder holds one model's files."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -108,7 +109,10 @@ def test_the_configuration_names_the_class_that_was_exported(tmp_path):
     export(tmp_path, build().transformer)
     assert type(from_pretrained(tmp_path)[0]).__name__ == "GPT2Model"
     export(tmp_path, own := Doubled(build().config))
-    with pytest.raises(ValueError, match="unknown architecture 'Doubled'"):
+    refusal = (ValueError, "unknown architecture 'Doubled'")
+    if not importlib.util.find_spec("transformers"):
+        refusal = (ImportError, "class of your own, pass that as `architecture=`")
+    with pytest.raises(refusal[0], match=refusal[1]):
         from_pretrained(tmp_path)
     assert isinstance(from_pretrained(tmp_path, architecture=Doubled)[0], Doubled)
     with pytest.raises(ValueError, match="double is"):

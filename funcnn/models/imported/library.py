@@ -60,8 +60,12 @@ class Library:
 def in_transformers(model_type: str) -> bool:
     """Whether transformers has a type of model. Raises if transformers is absent."""
     purpose = f"funcnn has no {model_type!r} model of its own with this head, and importing one"
-    transformers = require("transformers", purpose)
-    require("torch", purpose)
+    try:
+        transformers = require("transformers", purpose)
+        require("torch", purpose)
+    except ImportError as error:
+        error.add_note("If the model is a funcnn class of your own, pass that as `architecture=`.")
+        raise
     return model_type in transformers.CONFIG_MAPPING
 
 
