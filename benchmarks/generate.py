@@ -109,9 +109,8 @@ def main():
     ours, theirs = (statistics.median(results[library]["rates"]) for library in LIBRARIES)
     print(f"funcnn decodes {ours / theirs:.2f} times as fast.")
     reads = max(statistics.median(result["reads"]) for result in results.values())
-    print(
-        f"The machine reads the weights {reads:.1f} times a second. funcnn steps at {ours / args.batch / reads:.0%} of that."
-    )
+    share = ours / args.batch / reads
+    print(f"The machine reads the weights {reads:.1f} times a second. funcnn steps at {share:.0%} of that.")
     if results["funcnn"]["tokens"] != results["transformers"]["tokens"]:
         sys.exit("The two libraries chose different tokens.")
 

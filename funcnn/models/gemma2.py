@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 from funcnn import functional as F
 from funcnn import init
 from funcnn.core import Module, Param
-from funcnn.core.precision import accumulator
 from funcnn.models import llama
 from funcnn.models.blocks import CausalAttend
 from funcnn.models.cache import KVCache
@@ -28,7 +27,7 @@ class Norm(Module):
 
     def forward(self, x: Array) -> Array:
         # In half precision, the sum would round most of a small weight away.
-        scale = 1 + self.weight.astype(accumulator(self.weight.dtype))
+        scale = 1 + self.weight.astype(jnp.promote_types(self.weight.dtype, jnp.float32))
         return F.rms_norm(x, len(scale), scale, self.eps)
 
 
