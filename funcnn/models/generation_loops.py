@@ -39,7 +39,7 @@ class Run:
         self, select: Callable[..., Any], so_far: Any, *more: Any, read: Callable[[Any], Any]
     ) -> Iterator[Any]:
         """Alternates `select` and the model. Yields each state of the former, with `read` of it on the host."""
-        so_far, *settings = jax.device_put((so_far, self.rules, self.draw, *more), home(self.logits))
+        so_far, *settings = _beside(self.logits, (so_far, self.rules, self.draw, *more))
         ahead = _AHEAD_ON_CPU if next(iter(self.logits.devices())).platform == "cpu" else _AHEAD
         queue: collections.deque[Any] = collections.deque()
         for step in range(1, self.count + 1):
@@ -50,6 +50,18 @@ class Run:
             while len(queue) >= (ahead if step < self.count else 1):
                 state, wanted = queue.popleft()
                 yield state, jax.device_get(wanted)
+
+
+def _beside(logits: Array, tree: Any) -> Any:
+    """`tree`, on the devices that hold the logits."""
+    if (place := home(logits)) is None:
+        return jax.device_put(tree)
+    # `device_put` cannot spread a random key over several processes.
+    return jax.jit(_same, out_shardings=place)(tree)
+
+
+def _same(tree: Any) -> Any:
+    return tree
 
 
 def token_by_token(run: Run, with_log_probs: bool) -> Iterator[Column]:

@@ -48,7 +48,7 @@ def run_together(commands, env=None):
     return [reader.result()[0] for reader in readers]
 
 
-def test_two_processes_that_each_feed_their_rows_train_as_one_does():
+def test_two_processes_that_each_feed_their_rows_train_and_sample_as_one_does():
     address = free_address()
     outputs = run_together(
         [["-m", "tests.sharding.worker", address, str(index)] for index in range(2)], IN_STEP
@@ -63,6 +63,7 @@ def test_two_processes_that_each_feed_their_rows_train_as_one_does():
         [4, 5, 6, 7],
     )
     assert first["tensor across processes"]["rows"] == list(range(8))
+    assert first["samples"] == second["samples"] == worker.samples(None)
 
 
 def test_the_example_runs_on_two_processes_and_resumes_on_one(tmp_path):

@@ -5,8 +5,10 @@ import sys
 
 import jax
 
+from funcnn.models import generate
 from funcnn.sharding import Plan, mesh, parallelize
 from tests.data import normal
+from tests.models.test_generation_loops import BIGRAM, Bigram
 from tests.sharding.nets import BLOCK_STYLES, Block, train
 
 # name: (mesh sizes, FSDP axis). In the last, both processes hold every row of the batch.
@@ -22,6 +24,11 @@ def batches():
 
 def model():
     return Block(16, heads=2, dropout=0.1)
+
+
+def samples(plan):
+    params = plan.shard(BIGRAM, Bigram()) if plan else BIGRAM
+    return generate(Bigram(), params, [[1], [2], [3]], 8, do_sample=True, rng=jax.random.key(0)).tolist()
 
 
 def main(address, process_id):
@@ -42,7 +49,7 @@ def main(address, process_id):
         rows = plan.local_rows(8)
         parts = [{key: value[rows] for key, value in batch.items()} for batch in batches()]
         results[name] = {"rows": rows.tolist(), "losses": train(net, plan, parts)[0]}
-    print(json.dumps(results))
+    print(json.dumps(results | {"samples": samples(plan)}))
 
 
 if __name__ == "__main__":
