@@ -6,6 +6,7 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import funcnn as fn
@@ -272,3 +273,25 @@ def test_an_export_has_the_dtype_asked_for_or_is_refused(published, tmp_path):
         assert (
             torch.equal(tensor, published[1].state_dict()[key].bfloat16()) and tensor.dtype == torch.bfloat16
         )
+
+
+def test_kept_experts_take_adapters_and_every_export_reopens(tmp_path):
+    moe = "Qwen3MoeForCausalLM"
+    reference = publish(
+        tmp_path, moe, (16, 16), ("lm_head", "mlp.gate"), num_hidden_layers=1, moe_intermediate_size=16
+    )
+    base, params, _ = fn.models.from_pretrained(tmp_path / "fp8", scan=True, keep_fp8=True)
+    fn.models.save_pretrained(tmp_path / "same", base, params)
+    assert_same_files(tmp_path / "same", tmp_path / "fp8")
+
+    model, opt = fn.lora(base, "*.experts.*_proj", rank=2), optax.sgd(1.0)
+    run = fn.TrainState.create(model.init(KEY, reuse=params), opt, model=model)
+    run, metrics = fn.train_step(model, loss, opt)(run, IDS)
+    ids = torch.tensor(IDS)
+    before = reference(ids, labels=ids).loss
+    tiny.assert_near(metrics["loss"], before, 1e-5)
+
+    fn.models.save_pretrained(tmp_path / "merged", model, run.params)
+    merged = tiny.reopen(tmp_path / "merged", moe)
+    assert merged(ids, labels=ids).loss < before
+    tiny.assert_same_outputs(merged, model, run.params, {"input_ids": IDS})
