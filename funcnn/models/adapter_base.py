@@ -33,6 +33,17 @@ def family_of_model(model: Module) -> Family:
     return family_of(config) if isinstance(config, Config) and root_of(model) is None else UNKNOWN
 
 
+def respelled(model: Module, key: str, tensor: Any) -> str:
+    """The key as the family's checkpoints are read, which differ between versions of transformers."""
+    family = family_of_model(model)
+    if found := family.from_file({key: tensor}):
+        return next(iter(found))
+    raise ValueError(
+        f"the adapter has {key!r}, which is outside the text model. Load the whole model, with "
+        f'architecture="{next(iter(family.architectures))}".'
+    )
+
+
 def changed_since_loading(model: Module, params: Tree, held: Collection[Slot]) -> list[Slot]:
     """The parameters outside `held` whose values are not those in the folder that they were loaded from."""
     values, table = gather(model, params, "params"), slots(model)

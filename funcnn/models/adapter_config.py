@@ -103,6 +103,12 @@ def describe(
     experts = [name for name in targets if isinstance(layers.get(name.rpartition(".")[0]), Expert)]
     listed = {name: name for name in targets} | {name: name.rpartition(".")[2] for name in experts}
     first = targets[next(iter(experts or targets))]
+    ranks, alphas = ({getattr(targets[name], part) for name in experts} for part in ("rank", "alpha"))
+    if len(ranks) == 1 and len(alphas) > 1:
+        raise ValueError(
+            f"peft would give all the experts' adapters one alpha, and these have {sorted(alphas)}. Merge them "
+            "with fn.merge_lora, or write the whole model with fn.checkpoint.save."
+        )
     # peft takes a listed name for the end of a longer one too, but matches a pattern whole.
     endings = tuple(f".{target}" for target in targets)
     ambiguous = any(name.endswith(endings) for name in layers if name not in targets)

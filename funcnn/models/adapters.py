@@ -25,7 +25,13 @@ from funcnn.core.slots import Slot, entries, slots
 from funcnn.layers import Embedding, Linear, MultiheadAttention
 from funcnn.layers.lora import adapter_slots, adapters_of, base_ties, lacking, lora, owning
 from funcnn.layers.ties import untie
-from funcnn.models.adapter_base import changed_since_loading, check_folder, family_of_model, source_of
+from funcnn.models.adapter_base import (
+    changed_since_loading,
+    check_folder,
+    family_of_model,
+    respelled,
+    source_of,
+)
 from funcnn.models.adapter_config import ADAPTER_CONFIG, Options, describe, read_options
 from funcnn.models.imported import root_of
 from funcnn.sharding import Plan
@@ -320,7 +326,7 @@ def _translated(
     for name, tensor in stored.items():
         name = name.removeprefix(_PREFIX)
         name = name if name in known else name.replace(".base_layer.", ".")
-        key = known.get(name) or _current_key(model, name)
+        key = known.get(name) or known.get(respelled(model, name, tensor)) or _current_key(model, name)
         layer = _parent(_parent(key))
         if key.endswith((_A, _B, "lora_embedding_A")) and layer not in linears:
             if isinstance(layers.get(layer), MultiheadAttention) and not np.asarray(tensor).any():

@@ -165,6 +165,15 @@ def test_an_adapter_on_the_experts_is_the_same_model_in_peft_and_merged(architec
         assert_near(got, tiny.torch_outputs(theirs, inputs)[0])
 
 
+def test_experts_with_alphas_that_peft_would_mix_up_are_not_saved(tmp_path):
+    base = from_config({"model_type": "qwen3_moe", "vocab_size": 8, **tiny.SMALL["qwen3_moe"]}, scan=True)
+    model = fn.lora(fn.lora(base, "*.down_proj", 2, 1), ["*.gate_proj", "*.up_proj"], 2, 8)
+    params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(model.init, KEY))
+    with pytest.raises(ValueError, match="one alpha"):
+        fn.models.save_adapter(tmp_path / "adapter", model, params)
+    assert not (tmp_path / "adapter").exists()
+
+
 OLDER = {"rope_scaling": LINEAR, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
 
 
@@ -285,6 +294,26 @@ def test_gemma3s_text_model_loads_from_either_layout_and_saves_over_its_source(p
     assert again.config.text_config.sliding_window == 5
     assert all(map(torch.equal, again.state_dict().values(), reference.state_dict().values()))
     assert from_pretrained(tmp_path)[0].model.layers == model.model.layers
+
+
+def test_gemma3_takes_an_adapter_with_the_keys_of_earlier_transformers(tmp_path):
+    multimodal(tmp_path / "in")
+    base, params, _ = from_pretrained(tmp_path / "in")
+    model = fn.lora(base, "*.v_proj", rank=2)
+    adapted = with_moved_adapters(model, params)
+    fn.models.save_adapter(tmp_path, model, adapted)
+    file = tmp_path / "adapter_model.safetensors"
+    older = {
+        key.replace("model.language_model.", "language_model.model."): value
+        for key, value in load_file(file).items()
+    }
+    save_file(older, file)
+    jax.tree.map(np.testing.assert_array_equal, fn.models.load_adapter(tmp_path, base, params)[1], adapted)
+
+    vision = "base_model.model.vision_tower.vision_model.encoder.layers.0.self_attn.v_proj.lora_A.weight"
+    save_file(older | {vision: np.ones((2, 8), np.float32)}, file)
+    with pytest.raises(ValueError, match=f'architecture="{MULTIMODAL}"'):
+        fn.models.load_adapter(tmp_path, base, params)
 
 
 def test_gemma3s_vision_tower_leaves_fp8_with_the_text_model(tmp_path):
