@@ -93,7 +93,8 @@ class View:
     """A tensor that shares the memory of `parent`.
 
     `select` takes the parent's value to this one. `put(whole, part)`, if given, is a quicker way back than a
-    scatter. No gradient passes a `detached` view.
+    scatter. No gradient passes a `detached` view to its parent. What is written to one has a gradient all the same,
+    so its `history` keeps that.
     """
 
     def __init__(
@@ -104,7 +105,8 @@ class View:
         put: Callable[[Array, Array], Array] | None = None,
         detached: bool = False,
     ) -> None:
-        self.parent, self.select, self.put, self.detached = parent, select, put, detached
+        self.parent, self.select, self.put = parent, select, put
+        self.history = Cell(lambda: without_gradient(select(parent.read())), (), False) if detached else None
         self.root: Cell = parent.root
         self.cached = None if callable(self.root.value) else (self.root.version, value)
         for record in _journals.get():
@@ -114,7 +116,11 @@ class View:
         if self.cached is not None and self.cached[0] == self.root.version and self.root.watcher is None:
             return self.cached[1]
         value = self.select(self.parent.read())
-        return without_gradient(value) if self.detached else value
+        if self.history is None:
+            return value
+        if callable(self.history.value):
+            return without_gradient(value)
+        return with_gradient_of(self.history.read(), to_array(value))
 
     def write(self, value: Any) -> None:
         whole = self.parent.read()
@@ -129,7 +135,9 @@ class View:
         with jax.enable_x64(wide or whole.dtype == "int64" or jax.enable_x64.value):
             whole, part = (whole.astype("int64"), part.astype("int64")) if wide else (whole, part)
             changed = (self.put or self._scatter)(whole, part)
-        self.parent.write(with_gradient_of(whole, changed) if self.detached else changed)
+        self.parent.write(changed if self.history is None else with_gradient_of(whole, changed))
+        if self.history is not None and jnp.issubdtype(part.dtype, jnp.inexact):
+            self.history.write(part)
 
     def _scatter(self, whole: Array, part: Array) -> Array:
         positions = self.select(jnp.arange(whole.size).reshape(whole.shape))

@@ -77,6 +77,20 @@ def writes_that_autograd_does_not_see(self, x):
 
 
 @case
+def a_detached_tensor_takes_the_gradient_of_what_is_written_to_it(self, x):
+    y = self.fc(x)
+    with torch.no_grad():
+        table = torch.arange(12.0).view(3, 4).detach()
+    table += y
+    base = y + 1
+    own = base.detach()
+    own[1:] += y[1:] * y[1:]
+    own[2] = 0
+    base.mul_(2)
+    return table.sin(), own.sin(), base.sin()
+
+
+@case
 def buffer_changed_in_place_and_read(self, x):
     y = self.fc(x) * self.total.clone()
     self.total[1:].mul_(0.5).add_(y.detach().mean())
