@@ -184,10 +184,11 @@ def pack_chats(documents, length, together=True):
         count = max(count, row + 1)
         if together:
             bisect.insort(rooms, (room - len(one.ids), row))
-    ids, positions = np.zeros((2, count, length), np.int32)
+    ids, positions, mask = np.zeros((3, count, length), np.int32)
     labels = np.full((count, length), IGNORED, np.int32)
     for row, start, one in places:
         end = start + len(one.ids)
         ids[row, start:end], labels[row, start:end] = one.ids, one.labels
-        positions[row, start:] = np.arange(length - start)
-    return {"input_ids": ids, "labels": labels, "position_ids": positions}
+        positions[row, start:], mask[row, start:end] = np.arange(length - start), 1
+    # The mask keeps the padding out of the balancing loss of a mixture of experts.
+    return {"input_ids": ids, "labels": labels, "position_ids": positions, "attention_mask": mask}

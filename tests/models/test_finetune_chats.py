@@ -134,3 +134,4 @@ def test_packing_keeps_every_chat_whole_and_wastes_little():
         assert rows["position_ids"][own].tolist() == list(range(len(one.ids)))
         assert rows["labels"][own].tolist() == one.labels and own.any(1).sum() == 1
     assert (rows["labels"][rows["input_ids"] == 0] == -100).all() and (rows["input_ids"] > 0).mean() > 0.95
+    assert (rows["attention_mask"] == (rows["input_ids"] > 0)).all()
