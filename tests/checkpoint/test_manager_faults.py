@@ -11,9 +11,9 @@ import pytest
 from funcnn.checkpoint import CheckpointError, Manager
 from tests.checkpoint.helpers import LFS_POINTER, assert_identical, crash_states, flip
 from tests.checkpoint.test_manager import edit_manifest, filled, shard_of, tree
+from tests.data import normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-from tests.data import normal
 
 
 def test_saving_behind_the_newest_step_warns_and_loses_neither(tmp_path):
