@@ -1,6 +1,5 @@
 """`BlockScaledTensor`: a frozen weight as published FP8 checkpoints hold it, with a scale for each block."""
 
-import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
@@ -9,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcnn.core.forms import Encoded, Encoding, Shape
+from funcnn.core.forms import Encoding, Shape
 from funcnn.fp8.rounding import E4M3, largest, narrow, scale_for, uniform_noise
+from funcnn.fp8.tensor import ScaledValues
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:
@@ -24,7 +24,7 @@ def _per_element(scale: Array, block: Shape, shape: Shape) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class BlockScaledTensor(Encoded):
+class BlockScaledTensor(ScaledValues):
     """A pytree that stands for a matrix, or a stack of them: each block of `value` times its `scale`.
 
     Attributes:
@@ -36,26 +36,6 @@ class BlockScaledTensor(Encoded):
     value: Array
     scale: Array
     encoding: "BlockScaled" = field(metadata={"static": True})
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the array that it stands for."""
-        return tuple(self.value.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        """The dtype of `value`."""
-        return self.value.dtype
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes of `value` and `scale`."""
-        return sum(part.size * part.dtype.itemsize for part in (self.value, self.scale))
 
     def dequantize(self) -> Array:
         """The array that it stands for."""

@@ -21,16 +21,8 @@ WEIGHT_DTYPES = (jnp.dtype(jnp.float16), *_UNSCALED)
 VALUE_DTYPES = (E4M3, E5M2, *WEIGHT_DTYPES)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class ScalingTensor(Encoded):
-    """A pytree that stands for the float32 array `value * scale`. `quantize` makes one.
-
-    Attributes:
-        value: A float8, float16, bfloat16 or float32 array.
-        scale: A float32 power of two. Under `Scan` there is one for each layer, so its shape is the
-            leading part of `value`'s.
-    """
+class ScaledValues(Encoded):
+    """Narrow values and their scales, which describe themselves as an array does."""
 
     value: Array
     scale: Array
@@ -59,6 +51,21 @@ class ScalingTensor(Encoded):
     def nbytes(self) -> int:
         """The bytes of `value` and `scale`."""
         return sum(part.size * part.dtype.itemsize for part in (self.value, self.scale))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ScalingTensor(ScaledValues):
+    """A pytree that stands for the float32 array `value * scale`. `quantize` makes one.
+
+    Attributes:
+        value: A float8, float16, bfloat16 or float32 array.
+        scale: A float32 power of two. Under `Scan` there is one for each layer, so its shape is the
+            leading part of `value`'s.
+    """
+
+    value: Array
+    scale: Array
 
     def dequantize(self) -> Array:
         """The float32 array that it stands for."""

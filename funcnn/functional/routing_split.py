@@ -17,6 +17,7 @@ from funcnn.core.placement import mesh_of
 from funcnn.core.precision import accumulator
 from funcnn.core.split import Roles, Split, axes_in, current_split
 from funcnn.ops.routing import Expert, Routes, count_of, routed
+from funcnn.ops.wide import standing_for
 
 
 class _Places(NamedTuple):
@@ -46,7 +47,7 @@ class _Places(NamedTuple):
 
         if not jnp.issubdtype(array.dtype, jnp.floating) or narrow.dtype == accumulator(array.dtype):
             return own(array)
-        return _standing_for(own(narrow), own(array.astype(accumulator(array.dtype))))
+        return standing_for(own(narrow), own(array.astype(accumulator(array.dtype))))
 
     def summed(self, y: Array) -> Array:
         if self.axis is None:
@@ -55,15 +56,6 @@ class _Places(NamedTuple):
         if self.shared is None:
             return lax.psum(wide, self.axis).astype(y.dtype)
         return lax.psum_scatter(wide, self.axis, scatter_dimension=self.shared, tiled=True).astype(y.dtype)
-
-
-@jax.custom_jvp
-def _standing_for(narrow: Array, wide: Array) -> Array:
-    """The value of `narrow`, with the derivative of `wide`."""
-    return narrow
-
-
-_standing_for.defjvp(lambda arrays, slopes: (_standing_for(*arrays), slopes[1].astype(arrays[0].dtype)))
 
 
 def through_experts(expert: Expert, x: Array, routes: Routes, learned: Any, fixed: Any, narrow: Any) -> Array:

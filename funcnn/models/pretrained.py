@@ -108,7 +108,7 @@ def from_pretrained(
             chosen = chosen.with_(**{name: changes[name] for name in _LABELS if name in changes})
             model = _built(build, chosen)
             _check_read(changes, original, chosen, model)
-        restacked(model, scan, remat)
+        restacked(model, scan, remat)  # Only to refuse them before the weights are downloaded.
         if keep_fp8 and scheme is None:
             raise ValueError(
                 f"keep_fp8=True needs a block-scaled FP8 checkpoint, and {source} is none. "

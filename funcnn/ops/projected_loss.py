@@ -19,6 +19,7 @@ from funcnn.ops.chunks import map_rows, sum_rows
 from funcnn.ops.dispatch import kernel
 from funcnn.ops.linear import linear
 from funcnn.ops.loss import cross_entropies
+from funcnn.ops.wide import standing_for
 
 # A chunk has about this many logits, unless too few rows would make its products slow.
 _CHUNK_LOGITS = 2**22
@@ -49,19 +50,9 @@ class Projection:
         )
 
     def __call__(self, x: Array) -> Array:
-        matrix = lax.collapse(_standing_for(self.values, self.wide), 0, -1)
+        matrix = lax.collapse(standing_for(self.values, self.wide), 0, -1)
         logits = linear(x, matrix, None if self.bias is None else self.bias.ravel())
         return logits.reshape(*x.shape[:-1], *self.values.shape[:-1])
-
-
-@jax.custom_jvp
-def _standing_for(values: Array, wide: Array) -> Array:
-    return values
-
-
-@_standing_for.defjvp
-def _standing_for_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _standing_for(*primals), tangents[1].astype(primals[0].dtype)
 
 
 @kernel

@@ -26,6 +26,15 @@ def is_half_on_mesh(x: Array, weight: Array) -> bool:
     return is_half and max(mesh_of(x).size, mesh_of(weight).size) > 1
 
 
+@jax.custom_jvp
+def standing_for(narrow: Array, wide: Array) -> Array:
+    """The value of `narrow`, with the derivative of `wide`."""
+    return narrow
+
+
+standing_for.defjvp(lambda arrays, slopes: (standing_for(*arrays), slopes[1].astype(arrays[0].dtype)))
+
+
 @kernel
 def wide_linear(x: Array, weight: Array, bias: Array | None) -> Array:
     """`linear` in the dtype of `x`."""
