@@ -16,9 +16,9 @@ from funcnn.optim.transform import ELEMENTWISE, Groups, Rate, zeros_like
 
 def adamw(
     lr: Rate = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
+    betas: tuple[Rate, Rate] = (0.9, 0.999),
     eps: float = 1e-8,
-    weight_decay: float = 1e-2,
+    weight_decay: Rate = 1e-2,
     amsgrad: bool = False,
     *,
     maximize: bool = False,

@@ -18,7 +18,7 @@ from funcnn.optim.transform import Groups, LeafStep, Moments, Rate, Rule, check_
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _SGD(Rule):
-    momentum: float
+    momentum: Any
     dampening: float
     nesterov: bool
 
@@ -45,9 +45,16 @@ class _SGD(Rule):
                 return -lr * grad, {}
             buffer = self.momentum * moments["momentum_buffer"] + share[index] * grad
             direction = grad + self.momentum * buffer if self.nesterov else buffer
-            return -lr * direction, {"momentum_buffer": buffer}
+            return -lr * direction, _stored(self.momentum, buffer, moments)
 
         return leaf
+
+
+def _stored(momentum: Any, buffer: Array, moments: Moments) -> Moments:
+    """While a schedule holds the momentum at 0, PyTorch leaves the buffer alone."""
+    if isinstance(momentum, Array):
+        buffer = jnp.where(momentum == 0, moments["momentum_buffer"], buffer)
+    return {"momentum_buffer": buffer}
 
 
 def _bias_correction(beta: Any, count: Array) -> Array:
@@ -59,7 +66,7 @@ def _bias_correction(beta: Any, count: Array) -> Array:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Adam(Rule):
-    betas: tuple[float, float]
+    betas: tuple[Any, Any]
     eps: float
     amsgrad: bool
     decoupled_weight_decay: bool
@@ -100,9 +107,9 @@ class _Adam(Rule):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _RMSprop(Rule):
-    alpha: float
+    alpha: Any
     eps: float
-    momentum: float
+    momentum: Any
     centered: bool
 
     def __post_init__(self) -> None:
@@ -125,7 +132,8 @@ class _RMSprop(Rule):
                 square = jnp.maximum(square - mean * mean, 0)
             direction = grad / (jnp.sqrt(square) + self.eps)
             if in_use(self.momentum):
-                direction = new["momentum_buffer"] = self.momentum * moments["momentum_buffer"] + direction
+                direction = self.momentum * moments["momentum_buffer"] + direction
+                new |= _stored(self.momentum, direction, moments)
             return -lr * direction, new
 
         return leaf
@@ -133,9 +141,9 @@ class _RMSprop(Rule):
 
 def sgd(
     lr: Rate = 1e-3,
-    momentum: float = 0.0,
+    momentum: Rate = 0.0,
     dampening: float = 0.0,
-    weight_decay: float = 0.0,
+    weight_decay: Rate = 0.0,
     nesterov: bool = False,
     *,
     maximize: bool = False,
@@ -144,7 +152,8 @@ def sgd(
     """Stochastic gradient descent, as `torch.optim.SGD`.
 
     Args:
-        lr: The rate: a number, or a schedule that maps the number of earlier updates to one.
+        lr: The rate: a number, or a schedule that maps the number of earlier updates to one. `momentum`,
+            `weight_decay`, and the `betas` and `alpha` of other optimizers take schedules too.
         momentum: The share of the last step's direction that is kept.
         dampening: The share of a gradient that is left out of the momentum, from the second step on.
         weight_decay: An L2 penalty, added to the gradient.
@@ -167,9 +176,9 @@ def sgd(
 
 def adam(
     lr: Rate = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
+    betas: tuple[Rate, Rate] = (0.9, 0.999),
     eps: float = 1e-8,
-    weight_decay: float = 0.0,
+    weight_decay: Rate = 0.0,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -202,9 +211,9 @@ def adam(
 
 def adamw(
     lr: Rate = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
+    betas: tuple[Rate, Rate] = (0.9, 0.999),
     eps: float = 1e-8,
-    weight_decay: float = 1e-2,
+    weight_decay: Rate = 1e-2,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -218,10 +227,10 @@ def adamw(
 
 def rmsprop(
     lr: Rate = 1e-2,
-    alpha: float = 0.99,
+    alpha: Rate = 0.99,
     eps: float = 1e-8,
-    weight_decay: float = 0.0,
-    momentum: float = 0.0,
+    weight_decay: Rate = 0.0,
+    momentum: Rate = 0.0,
     centered: bool = False,
     *,
     maximize: bool = False,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,9 @@ LeafStep = Callable[[int, Array, Moments, Array], tuple[Array, Moments]]
 # Names the operations of these optimizers in a program. They treat every element alike, whatever the shape.
 ELEMENTWISE = "funcnn.optim"
 
+# The hyperparameters that take a schedule, in any rule that has them.
+_SCHEDULED = ("lr", "lr_scale", "weight_decay", "momentum", "betas", "alpha")
+
 
 class OptimizerState(NamedTuple):
     """The state of every optimizer in `funcnn.optim`.
@@ -46,13 +49,15 @@ class OptimizerState(NamedTuple):
 
 
 def in_use(value: Any) -> bool:
-    """Whether a hyperparameter may be non-zero. `optax.inject_hyperparams` passes arrays, which may be."""
+    """Whether a hyperparameter may be non-zero, as a schedule or an array may."""
     return isinstance(value, Array) or value != 0
 
 
 def check_range(name: str, value: Any, below: float = float("inf")) -> None:
-    """Raises unless a hyperparameter lies in `[0, below)`. Arrays may be traced, so they pass."""
+    """Raises unless a hyperparameter lies in `[0, below)`. Arrays may be traced, so they pass, as do schedules."""
     if isinstance(value, Array) and value.ndim == 0:
+        return
+    if callable(value) and name.partition("[")[0] in _SCHEDULED:
         return
     if not isinstance(value, Real):
         hint = " An optimizer takes no parameters; pass them to its init." if name == "lr" else ""
@@ -63,22 +68,29 @@ def check_range(name: str, value: Any, below: float = float("inf")) -> None:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rule(ABC):
-    """The hyperparameters of one group of parameters, and the update that they define."""
+    """The hyperparameters of one group of parameters, and the update that they define.
+
+    `at` is called on the result of `now`, so it meets a scalar array where the user gave a schedule.
+    """
 
     lr: Rate
-    weight_decay: float
+    weight_decay: Any
     maximize: bool
-    lr_scale: float = 1.0
+    lr_scale: Rate = 1.0
 
     def __post_init__(self) -> None:
-        if not callable(self.lr):
-            check_range("lr", self.lr)
+        check_range("lr", self.lr)
         check_range("lr_scale", self.lr_scale)
         check_range("weight_decay", self.weight_decay)
 
-    def rate(self, step: Array) -> Any:
-        """The learning rate after `step` earlier updates."""
-        return (self.lr(step) if callable(self.lr) else self.lr) * self.lr_scale
+    def rate(self, state: OptimizerState) -> Any:
+        """The learning rate of the update that starts from `state`."""
+        return _value("lr", self.lr, state) * _value("lr_scale", self.lr_scale, state)
+
+    def now(self, state: OptimizerState) -> Self:
+        """This rule with the value of each schedule, for the update that starts from `state`."""
+        names = [name for name in _SCHEDULED if hasattr(self, name)]
+        return replace(self, **{name: _value(name, getattr(self, name), state) for name in names})
 
     @abstractmethod
     def buffers(self) -> list[str]:
@@ -91,6 +103,17 @@ class Rule(ABC):
     def decayed(self, grad: Array, param: Array) -> Array:
         """The gradient with the L2 penalty added."""
         return grad + self.weight_decay * param if in_use(self.weight_decay) else grad
+
+
+def _value(name: str, given: Any, state: OptimizerState) -> Any:
+    if isinstance(given, tuple | list):
+        return tuple(_value(name, one, state) for one in given)
+    if not callable(given):
+        return given
+    value = jnp.asarray(given(state.step), float)
+    if value.ndim:
+        raise ValueError(f"expected one number from the schedule of {name}, got shape {value.shape}.")
+    return value
 
 
 class _Grouping:
@@ -194,9 +217,8 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
         weights = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
         columns = {buffer: structure.flatten_up_to(tree) for buffer, tree in state.moments.items()}
         rules = grouping.assign(names)
-        steps = {
-            rule: rule.at(state.step - state.missed, rule.rate(state.step)) for rule in dict.fromkeys(rules)
-        }
+        current = {rule: rule.now(state) for rule in dict.fromkeys(rules)}
+        steps = {rule: now.at(state.step - state.missed, now.rate(state)) for rule, now in current.items()}
         updates: list[Array | None] = [None] * len(leaves)
         idle: list[Any] = [True] * len(leaves)
         for index, (name, grad, param, rule) in enumerate(zip(names, leaves, weights, rules, strict=True)):
