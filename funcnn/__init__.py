@@ -130,7 +130,10 @@ from funcnn.layers import (
     disable_lora,
     lora,
     merge_lora,
+    remove_parametrizations,
+    spectral_norm,
     summary,
+    weight_norm,
     with_router_logits,
 )
 from funcnn.ops.dispatch import reference_kernels
@@ -280,9 +283,12 @@ __all__ = [
     "models",
     "optim",
     "reference_kernels",
+    "remove_parametrizations",
     "replace",
     "sharding",
+    "spectral_norm",
     "summary",
     "train_step",
+    "weight_norm",
     "with_router_logits",
 ]

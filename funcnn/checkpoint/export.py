@@ -26,6 +26,7 @@ from funcnn.core.forms import Encoded, Shape
 from funcnn.core.paths import Tree, listing
 from funcnn.core.scope import checked_leaves
 from funcnn.core.slots import Slot
+from funcnn.layers.parametrizations import with_estimates
 
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
@@ -46,7 +47,7 @@ class Tensor(NamedTuple):
 
 def _leaves(model: Module, params: Tree, state: Tree | None) -> dict[str, Any]:
     buffers = {} if state is None else checked_leaves(model, state, "state")
-    return checked_leaves(model, params, "params") | buffers
+    return with_estimates(model, checked_leaves(model, params, "params") | buffers)
 
 
 def _copy_out(part: jax.Array) -> np.ndarray:

@@ -17,6 +17,8 @@ Rename = Callable[[str], str | None] | Mapping[str, str | None] | None
 Ignore = str | Iterable[str] | None
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
+# The suffixes of `torch.nn.utils.weight_norm` and `spectral_norm`, and the leaves that they can mean today.
+_OLD_NORMS = {"g": ["original0"], "v": ["original1", "0._v"], "orig": ["original"], "u": ["0._u"]}
 
 
 class Match(NamedTuple):
@@ -84,9 +86,14 @@ def _unwrapped(key: str) -> Iterator[str]:
         yield plain
 
 
-def _modern(key: str) -> str:
+def _spellings(key: str) -> Iterator[str]:
+    """`key`, then what it may be called today."""
+    yield key
     parent, dot, name = key.rpartition(".")
-    return parent + dot + _OLD_NAMES.get(name, name)
+    yield parent + dot + _OLD_NAMES.get(name, name)
+    weight, _, suffix = name.rpartition("_")
+    for leaf in _OLD_NORMS.get(suffix, ()):
+        yield f"{parent}{dot}parametrizations.{weight}.{leaf}"
 
 
 def _translate(
@@ -101,9 +108,8 @@ def _translate(
             name = None if ignored(form) else change(form)
             if name is None or ignored(name):
                 break
-            if name in expected or _modern(name) in expected:
-                own = name in expected
-                claims.setdefault(name if own else _modern(name), []).append((2 * rank + (not own), key))
+            if (modern := next((n for n in _spellings(name) if n in expected), None)) is not None:
+                claims.setdefault(modern, []).append((2 * rank + (modern != name), key))
                 break
         else:
             unexpected.append(name)

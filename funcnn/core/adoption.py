@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from funcnn.core.leaves import Leaf
+from funcnn.core.leaves import Leaf, Parametrized
 from funcnn.core.node import Node, seal
 
 
@@ -31,6 +31,8 @@ def adopt(label: str, value: Any) -> Any:
                 f"{label} hides a {type(item).__name__} inside a {type(value).__name__}. Assign each Param and "
                 "Buffer to its own attribute, and keep modules in a list, tuple or dict that holds only modules."
             )
+        if isinstance(item, Parametrized):
+            item.refuse(f"tie {label} to")
         if _is_array(item):
             raise TypeError(
                 f"{label} holds an array, and a model holds none. Declare it with fn.Param or fn.Buffer, "

@@ -1,8 +1,9 @@
 """Making `params` and `state` from a model's declarations."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,30 @@ from funcnn.core.explicit import on_auto_axes, typed_as
 from funcnn.core.forms import Encoded
 from funcnn.core.leaves import Leaf
 from funcnn.core.node import Node
-from funcnn.core.paths import Layers, Tree, flatten, fold_hash, listing, nest, path_hashes, tree_name
+from funcnn.core.paths import (
+    Layers,
+    Path,
+    Tree,
+    flatten,
+    fold_hash,
+    layer_names,
+    listing,
+    nest,
+    path_hashes,
+    tree_name,
+)
 from funcnn.core.placement import copied
 from funcnn.core.slots import Placer, Slot, check_placer, slots
+
+
+class Derived(ABC):
+    """An initialiser whose values follow from those of `sibling`, another parameter of the same module."""
+
+    sibling: ClassVar[str]
+
+    @abstractmethod
+    def of(self, value: Array) -> Array:
+        """The values, from one layer of the sibling."""
 
 
 def check_key(rng: Any, name: str = "rng") -> None:
@@ -49,14 +71,20 @@ def init_params(
             f"reuse holds leaves that this model has no use for: {listing(spare)}. Remove them, or convert "
             "the tree with fn.checkpoint.state_dict and load_state_dict."
         )
-    return nest(
-        {
-            slot.name: draw(slot, rng, slot.sharding(sharding), dtype)
-            if kept[slot.name] is None
-            else _convert(slot, kept[slot.name], slot.sharding(sharding), dtype)
-            for slot in wanted
-        }
-    )
+    by_path = {path: slot for slot in wanted for path in slot.paths}
+    made: dict[Slot, Any] = {}
+    for slot in sorted(wanted, key=lambda slot: isinstance(slot.leaf.init, Derived)):
+        value, rule, place = kept[slot.name], slot.leaf.init, slot.sharding(sharding)
+        if value is None and isinstance(rule, Derived):
+            source = by_path[(*slot.paths[0][:-1], rule.sibling)]
+            value = _derived(rule, source, made[source])
+        made[slot] = draw(slot, rng, place, dtype) if value is None else _convert(slot, value, place, dtype)
+    return nest({slot.name: made[slot] for slot in wanted})
+
+
+@on_auto_axes
+def _derived(rule: Derived, source: Slot, stored: Any) -> Array:
+    return source.per_layer(lambda layer: rule.of(source.leaf._load(layer)))(stored)
 
 
 def init_state(model: Node, sharding: Placer | Sharding | None) -> Tree:
@@ -112,13 +140,22 @@ def _decoded(value: Any) -> Array:
     return value.dequantize() if isinstance(value, Encoded) else value
 
 
+def _before_normalising(path: Path) -> Path:
+    """The path that a weight had before a weight norm or a spectral norm moved it."""
+    match path:
+        case (*layer, "parametrizations", name, "original" | "original1"):
+            return (*layer, name)
+    return path
+
+
 def _take(slot: Slot, spare: dict[str, Any]) -> Any:
     """Removes a slot's value from `spare`: under its name, under an alias, or layer by layer."""
-    for path in slot.paths:
+    paths = [*slot.paths, *map(_before_normalising, slot.paths)]
+    for path in paths:
         if tree_name(path) in spare:
             return spare.pop(tree_name(path))
-    keys = [slot.keys(layer)[0] for layer in np.ndindex(slot.stack)]
-    if not all(key in spare for key in keys):
+    keys = next((keys for keys in map(layer_names, paths) if spare.keys() >= set(keys)), None)
+    if keys is None:
         return None
     layers = [copied(spare.pop(key)) for key in keys]
     if not all(_is_stored(slot, layer, len(slot.stack)) for layer in layers):

@@ -3,8 +3,8 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import FrozenInstanceError
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import FrozenInstanceError, dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -145,3 +145,28 @@ class Buffer(Leaf):
         persistent: bool = True,
     ) -> None:
         super().__init__(shape, init, dtype, persistent=persistent, merge=None)
+
+
+@dataclass(frozen=True)
+class Parametrized:
+    """Stands where a `Param` stood. In `forward` it reads as what the module's `parametrizations[name]` computes."""
+
+    name: str
+    shape: Shape
+    dtype: jnp.dtype
+    layout = encoding = None
+
+    def _load(self, stored: Array) -> Array:
+        return stored
+
+    def refuse(self, action: str) -> NoReturn:
+        raise ValueError(
+            f"cannot {action} {self.name}: fn.weight_norm or fn.spectral_norm computes it, and it is no parameter. "
+            "Do that before normalising the layer, or after fn.remove_parametrizations."
+        )
+
+    def with_(self, **changes: Any) -> NoReturn:
+        self.refuse(f"change the {' and '.join(changes) or 'declaration'} of")
+
+    def __repr__(self) -> str:
+        return f"Parametrized({self.shape})"

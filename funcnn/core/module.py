@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from funcnn.core import initialize
 from funcnn.core.adoption import adopt
 from funcnn.core.explicit import auto_context, explicit_mesh, retyped, to_auto, typed_like
-from funcnn.core.leaves import Buffer, Leaf
+from funcnn.core.leaves import Buffer, Leaf, Parametrized
 from funcnn.core.node import Node, altered, children, own_leaves, roles_of
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
 from funcnn.core.placement import copied, placing_gradient
@@ -70,6 +70,8 @@ class Module(Node):
                 return value
             if isinstance(value, Leaf):
                 return value._load(scope.read(value))
+            if isinstance(value, Parametrized):
+                return self.parametrizations[name]()
             if isinstance(value, Module):
                 # Bound once, so that `layer is self.layers[-1]` means what it does in PyTorch.
                 cache = vars(self).setdefault("_fn_cache", {})
@@ -227,7 +229,10 @@ def scope_of(module: Module) -> Scope:
 
 def stored(module: Module, name: str) -> Any:
     """A bound module's leaf in its stored form, for a layer that computes on that form directly."""
-    return scope_of(module).read(vars(module)[name])
+    leaf = vars(module)[name]
+    if isinstance(leaf, Parametrized):
+        return module.parametrizations[name]()  # type: ignore[attr-defined]
+    return scope_of(module).read(leaf)
 
 
 def run(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import FrozenInstanceError
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from funcnn.core.leaves import Buffer, Leaf, Param
+from funcnn.core.leaves import Buffer, Leaf, Param, Parametrized
 from funcnn.core.paths import Path, suggestion
 from funcnn.core.split import Roles
 from funcnn.core.structure import fingerprint
@@ -95,6 +95,9 @@ class Node(metaclass=_Freezing):
         known = attributes(self)
         for name in changes.keys() - known.keys():
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{suggestion(name, known)}")
+        for name in changes:
+            if isinstance(known[name], Parametrized):
+                known[name].refuse("replace")
         changes = {name: self._fn_adopt(name, value) for name, value in changes.items()}
         return altered(self, changes | _consequences(self, changes))
 

@@ -95,7 +95,7 @@ class FP8Linear(Linear):
 
         def __getattribute__(self, name: str) -> Any:
             value = super().__getattribute__(name)
-            return self._rounded(value) if name == "weight" and not isinstance(value, Param) else value
+            return self._rounded(value) if name == "weight" and "_fn_scope" in vars(self) else value
 
     def _rounded(self, weight: Array) -> Array:
         """The values that the forward product multiplies by. The gradient passes the rounding unchanged."""

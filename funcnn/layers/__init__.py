@@ -14,6 +14,7 @@ from funcnn.layers.lora_off import *
 from funcnn.layers.loss import *
 from funcnn.layers.norm import *
 from funcnn.layers.padding import *
+from funcnn.layers.parametrizations import *
 from funcnn.layers.pooling import *
 from funcnn.layers.recurrent import *
 from funcnn.layers.resize import *

@@ -16,6 +16,7 @@ import funcnn.functional as F
 from funcnn import init
 from funcnn.core import Module, Param, Wrapper, replace
 from funcnn.core.explicit import on_auto_axes
+from funcnn.core.leaves import Parametrized
 from funcnn.core.node import altered, walk, walk_leaves
 from funcnn.core.paths import Tree, layer_names, listing, nest
 from funcnn.core.precision import accumulator, product_operands
@@ -110,7 +111,7 @@ class LoRA(Wrapper):
     def weight(self) -> Any:
         """In `forward`, the weight with the adapter added. All inputs then share one dropout mask."""
         weight = self.module.weight
-        if isinstance(weight, Param):
+        if isinstance(weight, Param | Parametrized):
             return weight
         a = self.lora_A.weight
         return self._added(weight, a * self.lora_dropout(jnp.ones(a.shape[1], a.dtype)), self.lora_B.weight)
@@ -190,6 +191,8 @@ def merge_lora(model: Module, params: Mapping[str, Any]) -> tuple[Any, Tree]:
             f"this {type(model).__name__} has no adapters. Pass the model that fn.lora returned."
         )
     for name, adapter in adapters_of(model).items():
+        if isinstance(adapter.weight, Parametrized):
+            adapter.weight.refuse(f"merge the adapter of {name} into its")
         if type(adapter.module).forward is not Linear.forward:
             raise ValueError(
                 f"{name}: a {type(adapter.module).__name__} has a forward of its own, so a changed weight need not "

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import reduce
 from typing import Any, TypeVar
 
 from jax.sharding import Mesh
 
 from funcnn.core import Module, Param, Wrapper
+from funcnn.core.leaves import Parametrized
+from funcnn.core.node import own_leaves
 from funcnn.core.paths import tree_name
 from funcnn.core.rewrite import swap_leaves
 from funcnn.core.selection import select
@@ -57,7 +59,7 @@ def parallelize(model: M, mesh: Mesh, styles: Mapping[str, Style], *, axis: str 
     swaps: dict[int, tuple[str, Param]] = {}
     for name, layer, style in chosen.values():
         for key, new in splitter.split(layer, style, name or type(layer).__name__).items():
-            old = attrgetter(key)(layer)
+            old = _declared(layer, key)
             first, earlier = swaps.setdefault(id(old), (f"{name}.{key}", new))
             if earlier != new:
                 raise ValueError(
@@ -87,10 +89,10 @@ class Splitter:
             return self._heads(layer, name)
         outputs = int(getattr(layer, "transposed", False))
         if kind == "row":
-            return {"weight": self._param(layer.weight, 1 - outputs, f"{name}.weight")}
+            return {"weight": self._param(_declared(layer, "weight"), 1 - outputs, f"{name}.weight")}
         result = {}
         for key, dim in {"weight": outputs, "bias": 0}.items():
-            if (param := getattr(layer, key, None)) is not None:
+            if (param := _declared(layer, key)) is not None:
                 size = param.shape[dim]
                 layout = self._padded(dim, size) if kind == "vocab" else self._fused(dim, size, parts, name)
                 result[key] = self._param(param, dim, f"{name}.{key}", layout)
@@ -102,9 +104,10 @@ class Splitter:
                 f"{name}: {layer.num_heads} heads do not divide over the {self.ways} devices of the mesh axis "
                 f"{self.axis!r}. Use a mesh axis whose size divides {layer.num_heads}."
             )
-        result = {"out_proj.weight": self._param(layer.out_proj.weight, 1, f"{name}.out_proj.weight")}
+        output = _declared(layer.out_proj, "weight")
+        result = {"out_proj.weight": self._param(output, 1, f"{name}.out_proj.weight")}
         for key in ("in_proj_weight", "in_proj_bias", "q_proj_weight", "k_proj_weight", "v_proj_weight"):
-            if (param := getattr(layer, key, None)) is not None:
+            if (param := _declared(layer, key)) is not None:
                 layout = self._fused(0, param.shape[0], 3 if key.startswith("in_") else 1, name)
                 result[key] = self._param(param, 0, f"{name}.{key}", layout)
         return result
@@ -136,6 +139,14 @@ class Splitter:
                 f"axis {self.axis!r}. Use a mesh axis whose size divides {math.gcd(*sizes)}."
             )
         return Fused(dim, sizes, self.ways)
+
+
+def _declared(layer: Any, key: str) -> Any:
+    """The parameter at a dotted path, or None. For a normalised weight it is the one that has its shape."""
+    *parents, name = key.split(".")
+    owner = reduce(getattr, parents, layer)
+    leaf = getattr(owner, name, None)
+    return own_leaves(owner.parametrizations[name])[-1][1] if isinstance(leaf, Parametrized) else leaf
 
 
 def _parse(layer: Module, style: Any, name: str) -> tuple[str, Parts]:

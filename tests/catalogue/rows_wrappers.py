@@ -11,4 +11,5 @@ ROWS = [
     Row(fn.Scan(BLOCK, 2), normal(8, 3), train=True),
     # Finite differences would move a frozen weight too, so everything trains.
     Row(fn.lora(fn.Sequential(fn.Linear(4, 3)), "0", rank=2, trainable="*"), normal(2, 4), label="lora"),
+    Row(fn.spectral_norm(fn.weight_norm(fn.Linear(4, 3))), normal(2, 4), smooth=False, label="normalised"),
 ]
