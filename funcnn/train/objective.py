@@ -1,6 +1,8 @@
 """Running the user's loss function, and checking what it returns."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,10 +13,17 @@ from funcnn.core import Module
 from funcnn.core.checks import watching
 from funcnn.core.precision import accumulator
 
-Loss = Callable[[Any, Any], Any]
+Loss = Callable[..., Any]
 Metrics = dict[str, Any]
 
 _OWN_METRICS = ("loss", "grad_norm", "loss_scale", "skipped")
+
+
+def at_step(loss: Loss, step: Array) -> Loss:
+    """`loss` as a function of the model and the batch. If it also requires an argument named `step`, it gets it."""
+    asked = inspect.signature(loss).parameters
+    wants = "step" in list(asked)[2:] and asked["step"].default is inspect.Parameter.empty
+    return partial(loss, step=step) if wants else loss
 
 
 def measured(loss: Loss, model: Module, batch: Any) -> tuple[Metrics, Array]:

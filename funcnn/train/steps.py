@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from funcnn.core import Module
+from funcnn.core.paths import flatten, nest
 from funcnn.core.slots import slots
 from funcnn.core.split import Split
 from funcnn.fp8.rounding import scramble
@@ -22,18 +22,22 @@ from funcnn.train.compiled import Evaluation, Step
 from funcnn.train.faults import Faults
 from funcnn.train.gradients import Passes
 from funcnn.train.layerwise import by_layers, scaled_stacks
-from funcnn.train.objective import Loss, Metrics, measured, spoiled_if
-from funcnn.train.state import TrainState, check_optimizer, trainable
-from funcnn.train.update import global_norm, update
+from funcnn.train.objective import Loss, Metrics, at_step, measured, spoiled_if
+from funcnn.train.shares import Globs, Optimizers, check_optimizers, chosen
+from funcnn.train.state import TrainState, trainable
+from funcnn.train.update import clipped, global_norm, update
 
 
 def train_step(
     model: Module,
     loss: Loss,
-    opt: optax.GradientTransformation,
+    opt: Optimizers,
     accumulate: int = 1,
     weight: Callable[[Any], Any] | None = None,
     loss_scale: Literal["dynamic"] | float | None = None,
+    *,
+    only: Globs | None = None,
+    max_grad_norm: float | None = None,
 ) -> Step:
     """Makes `step(run, batch) -> (run, metrics)`. It is compiled, and donates the run that it is given.
 
@@ -41,28 +45,33 @@ def train_step(
     `loss_scale` they include `"loss_scale"` and `"skipped"`. `step.lower(run, batch)` and `step.trace` work
     as they do on a jitted function.
 
-    A step whose loss or gradients are not finite changes no parameter, buffer or moment. If the cause was a bad
-    value, such as a label out of range, one of the next four calls raises before it touches its run.
+    A step whose loss or gradients are not finite changes no parameter, buffer, moment or average. If the cause was
+    a bad value, such as a label out of range, one of the next four calls raises before it touches its run.
 
     Args:
         model: The model. Parameters that are frozen, or that the loss does not use, stay as they are.
         loss: `loss(bound_model, batch)`, which returns a scalar or `(scalar, {"name": metric})`.
-        opt: The optimizer that the run was created with.
+            `loss(bound_model, batch, step)` also gets `run.step`.
+        opt: The optimizer, or the `{glob: optimizer}`, that the run was created with.
         accumulate: Cuts the batch's first dimension into this many consecutive microbatches and runs them in
             turn. The loss, the metrics and the one update are those of the whole batch.
         weight: Makes the loss a weighted mean of the microbatches' losses. `weight(microbatch)` counts what
             the loss averaged over, such as unmasked tokens. A microbatch of weight 0 counts for nothing.
         loss_scale: `"dynamic"` or a number, to scale the loss for a float16 backward pass.
+        only: A glob or list of globs of the parameters to train. The others get no gradient, and stay as they
+            are with their moments and averages. An optimizer that has none of these does not count the step.
+        max_grad_norm: Clips the length of all gradients together, whichever optimizers they go to.
     """
     _check(model, loss)
-    check_optimizer(opt)
+    check_optimizers(opt)
     if not isinstance(accumulate, Integral) or accumulate < 1:
         raise ValueError(f"accumulate must be a whole number of 1 or more, got {accumulate!r}.")
-    is_number = (
-        isinstance(loss_scale, Real) and not isinstance(loss_scale, bool) and 0 < loss_scale < math.inf
-    )
-    if loss_scale not in (None, "dynamic") and not is_number:
+    if loss_scale not in (None, "dynamic") and not _is_positive(loss_scale):
         raise ValueError(f'loss_scale must be None, "dynamic" or a positive number, got {loss_scale!r}.')
+    if max_grad_norm is not None and not _is_positive(max_grad_norm):
+        raise ValueError(f"max_grad_norm must be None or a positive number, got {max_grad_norm!r}.")
+    names = [slot.name for slot in slots(model).values() if slot.is_param]
+    mine = set(names) if only is None else chosen(only, names, "only=")
 
     def step(places: Any, split: Split | None, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         stacks = scaled_stacks(model, run)
@@ -72,10 +81,14 @@ def train_step(
         places: Any, split: Split | None, batch: Any, looped: bool, run: TrainState
     ) -> tuple[TrainState, Metrics]:
         learned = trainable(model, run.params)
-        if not jax.tree.leaves(learned):
-            raise ValueError(f"this {type(model).__name__} has no parameter to train: all are frozen.")
+        moving = nest({name: leaf if name in mine else None for name, leaf in flatten(learned).items()})
+        if not jax.tree.leaves(moving):
+            which = "all" if only is None else f"all that match {only!r}"
+            raise ValueError(f"this {type(model).__name__} has no parameter to train: {which} are frozen.")
+        if run.average is not None:
+            run.average.check(moving)
         scale = run.scaler["scale"] if loss_scale == "dynamic" else loss_scale
-        passes = Passes(model, loss, run.params, learned, scale, places, split)
+        passes = Passes(model, at_step(loss, run.step), run.params, moving, scale, places, split)
         if accumulate == 1 and weight is None:
             grads, metrics, state = passes.whole(run.state, _step_key(run), batch)
         else:
@@ -84,13 +97,16 @@ def train_step(
             )
         metrics["grad_norm"] = global_norm(grads, join_below=4096 if places is None else 0)
         finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
-        (params, opt_state), state = _only_if(
-            finite,
-            lambda: (update(model, opt, run, learned, grads, passes.used, metrics["loss"]), state),
-            ((run.params, run.opt_state), run.state),
-            looped,
+
+        def updated() -> Any:
+            slopes = grads if max_grad_norm is None else clipped(grads, metrics["grad_norm"], max_grad_norm)
+            params, opt_state = update(model, opt, run, learned, slopes, passes.used, metrics["loss"])
+            return params, opt_state, state, run.average and run.average.after(params, mine)
+
+        params, opt_state, state, average = _only_if(
+            finite, updated, (run.params, run.opt_state, run.state, run.average), looped
         )
-        after = replace(run, params=params, state=state, opt_state=opt_state)
+        after = replace(run, params=params, state=state, opt_state=opt_state, average=average)
         if scale is not None:
             metrics |= {"loss_scale": jnp.asarray(scale, jnp.float32), "skipped": ~finite}
         if loss_scale == "dynamic":
@@ -99,7 +115,12 @@ def train_step(
 
     def forward(run: TrainState, batch: Any) -> Any:
         one = partial(
-            model.apply_with_state, run.params, run.state, train=True, rng=_step_key(run), method=loss
+            model.apply_with_state,
+            run.params,
+            run.state,
+            train=True,
+            rng=_step_key(run),
+            method=at_step(loss, run.step),
         )
         return (
             one(batch) if accumulate == 1 else jax.lax.map(one, accumulation.split(batch, accumulate, None))
@@ -124,7 +145,7 @@ def eval_step(model: Module, loss: Loss) -> Evaluation:
         rng = None if run.rng is None else jax.random.fold_in(_step_key(run), _fingerprint(batch))
         with placement.within(split, batch):
             metrics, failed = model.apply(
-                run.params, batch, state=run.state, rng=rng, method=partial(measured, loss)
+                run.params, batch, state=run.state, rng=rng, method=partial(measured, at_step(loss, run.step))
             )
         return spoiled_if(failed, metrics)
 
@@ -160,6 +181,10 @@ def _fingerprint(batch: Any) -> Array:
 
 def _step_key(run: TrainState) -> Any:
     return None if run.rng is None else jax.random.fold_in(run.rng, run.step)
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
 def _check(model: Module, loss: Loss) -> None:

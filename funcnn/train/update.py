@@ -1,6 +1,6 @@
 """Applying an optimizer to the parameters that train."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,13 @@ from funcnn.core.unused import no_gradient
 from funcnn.train.gradients import overlay
 from funcnn.train.objective import widen
 from funcnn.train.placement import owner
+from funcnn.train.shares import Optimizers, Share, joined, shares_of
 from funcnn.train.state import TrainState
 from funcnn.train.view import View
 
 # Where `optax.MultiSteps` and `optax.apply_every` keep the gradients of earlier steps, which must still be applied.
 _ACCUMULATORS = {GetAttrKey("acc_grads"), GetAttrKey("grad_acc")}
+_START_AGAIN = "Start with TrainState.create(run.params, opt, state=run.state, model=model)."
 
 
 def global_norm(grads: Tree, join_below: int = 0) -> Array:
@@ -40,9 +42,15 @@ def global_norm(grads: Tree, join_below: int = 0) -> Array:
     return jnp.sqrt(total)
 
 
+def clipped(grads: Tree, norm: Array, limit: float) -> Tree:
+    """`grads`, whose length is `norm`, as `torch.nn.utils.clip_grad_norm_` leaves them."""
+    factor = jnp.minimum(limit / (norm + 1e-6), 1)
+    return jax.tree.map(lambda grad: grad * factor.astype(grad.dtype), grads)
+
+
 def update(
     model: Module,
-    opt: optax.GradientTransformation,
+    opt: Optimizers,
     run: TrainState,
     learned: Tree,
     grads: Tree,
@@ -51,13 +59,37 @@ def update(
 ) -> tuple[Tree, Any]:
     """The new parameters and optimizer state. Leaves that are not in `used` stay as they are, with their moments.
 
-    `learned` and `grads` have None for frozen leaves. The optimizer computes in float32 or wider.
+    `learned` has None for frozen leaves, and `grads` also for those that this step leaves to another. An optimizer
+    that gets no gradient at all does not count the step.
     """
-    view, known = _known_to(model, opt, run, learned)
+    shares, params, states = shares_of(opt, learned), run.params, {}
+    keys = [share.key for share in shares]
+    if keys != [None] and (not isinstance(run.opt_state, Mapping) or run.opt_state.keys() != set(keys)):
+        raise ValueError(f"the run's opt_state was not made for optimizers of {keys}. {_START_AGAIN}")
+    for share in shares:
+        states[share.key] = share.state_in(run.opt_state)
+        if jax.tree.leaves(own := share.of(grads)):
+            moved, states[share.key] = _update_share(model, share, run, share.of(learned), own, used, loss)
+            params = overlay(params, moved)
+    return params, joined(states)
+
+
+def _update_share(
+    model: Module,
+    share: Share,
+    run: TrainState,
+    learned: Tree,
+    grads: Tree,
+    used: Collection[str],
+    loss: Array,
+) -> tuple[Tree, Any]:
+    """One optimizer's new `learned` and its new state. It computes in float32 or wider."""
+    before = share.state_in(run.opt_state)
+    view, known = _known_to(model, share.opt, before, share.of(run.params), learned)
     weights, slopes = flatten(jax.tree.map(widen, known)), flatten(grads)
     names = {key: name for name in weights for key in view.names(name)}
     idle: dict[str, Any] = {name: True for name in weights if name not in used}
-    for path, waiting in jax.tree.leaves_with_path(run.opt_state):
+    for path, waiting in jax.tree.leaves_with_path(before):
         name = names.get(owner(path, names) or "", "")
         if name in idle and slopes[name] is not None and _ACCUMULATORS.intersection(path):
             idle[name] &= ~waiting.any()
@@ -66,8 +98,8 @@ def update(
         slopes[name] = jax.tree.map(no_gradient, weights[name])
         weights[name] = jax.tree.map(partial(jnp.where, rests, 0), weights[name])
     seen, unused = view.seen(nest(weights)), {key: idle[name] for key, name in names.items() if name in idle}
-    updates, opt_state = optax.with_extra_args_support(opt).update(
-        view.seen(nest(slopes)), run.opt_state, seen, value=loss, unused=unused
+    updates, opt_state = optax.with_extra_args_support(share.opt).update(
+        view.seen(nest(slopes)), before, seen, value=loss, unused=unused
     )
 
     def kept(path: Any, new: Any, old: Array) -> Array:
@@ -79,18 +111,18 @@ def update(
     for name, rests in idle.items():
         changes[name] = None if rests is True else jnp.where(rests, 0, changes[name])
     moved = fp8.apply_updates(learned, nest(changes), run.step)
-    return overlay(run.params, moved), jax.tree.map_with_path(kept, opt_state, run.opt_state)
+    return moved, jax.tree.map_with_path(kept, opt_state, before)
 
 
 def _known_to(
-    model: Module, opt: optax.GradientTransformation, run: TrainState, learned: Tree
+    model: Module, opt: optax.GradientTransformation, opt_state: Any, stored: Tree, learned: Tree
 ) -> tuple[View, Tree]:
     """How the optimizer sees the parameters, and the decoded ones that its state was made for."""
-    some, every = fp8.dequantize(learned), fp8.dequantize(run.params)
+    some, every = fp8.dequantize(learned), fp8.dequantize(stored)
     view = View.of(model, opt, some)
     for params in some, every:
         if _outline(jax.eval_shape(lambda params: opt.init(view.seen(params)), params)) == _outline(
-            run.opt_state
+            opt_state
         ):
             return view, params
     cause = "the run's opt_state was made for another optimizer, or other frozen parameters."
@@ -100,7 +132,7 @@ def _known_to(
             f"for {listing((slot.name for slot in view.unfolded), 3)} as Scan or parallelize stores them. Given the "
             "model, it gets each layer's weight, under its state-dict key."
         )
-    raise ValueError(f"{cause} Start with TrainState.create(run.params, opt, state=run.state, model=model).")
+    raise ValueError(f"{cause} {_START_AGAIN}")
 
 
 def _outline(tree: Any) -> Any:
