@@ -5,6 +5,7 @@ the activations instead of gathering the weights. This is a hint: a wrong guess 
 """
 
 import math
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from funcnn.core.placement import is_staging, mesh_of, sharding_of
 
 # `jax.jit` keys its caches on a user context, so a function traced inside a call is traced again outside it.
 _current = jax.make_user_context(None)
+# By the id of each living array of a short batch, the mesh axes that would have split its rows.
+_short: dict[int, tuple[str, ...]] = {}
 
 
 class Roles(NamedTuple):
@@ -123,6 +126,19 @@ def observed(batch: Any, roles: Roles) -> Split | None:
     )
     context = sequence[0] if len(sequence) == 1 and sequence[0] != roles.model else None
     return Split.on(shown[0].mesh, roles._replace(batch=rows, context=context))
+
+
+def mark_short(array: Any, axes: tuple[str, ...]) -> Any:
+    """`array`, noted as one whose rows `axes` do not divide. Only an activation can be split unevenly."""
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        _short[id(array)] = axes
+        weakref.finalize(array, _short.pop, id(array), None)
+    return array
+
+
+def short_axes(batch: Any) -> tuple[str, ...]:
+    """The axes that `mark_short` has noted for `batch`. A single row is no smaller for being split."""
+    return next((_short[id(x)] for x in jax.tree.leaves(batch) if id(x) in _short and len(x) > 1), ())
 
 
 def inferred(inputs: Any, roles: Roles) -> Split | None:

@@ -1,5 +1,6 @@
 """`Plan`: where each parameter, buffer and batch lives on a mesh."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from funcnn.core import Module
+from funcnn.core.batch import as_arrays, name_of
 from funcnn.core.explicit import in_context
 from funcnn.core.forms import Encoded, Shape
 from funcnn.core.node import Node, roles_of
@@ -19,7 +21,7 @@ from funcnn.core.placement import put
 from funcnn.core.rewrite import set_mode
 from funcnn.core.selection import path_matches
 from funcnn.core.slots import Slot, slots
-from funcnn.core.split import Roles, Split
+from funcnn.core.split import Roles, Split, axes_in, mark_short
 from funcnn.layers.layouts import AxisLayout, Fused
 from funcnn.sharding.meshes import Axes, auto_twin, axis_names, axis_size, checked_spec, named
 
@@ -239,11 +241,19 @@ class Plan:
     def shard_batch(self, batch: Any) -> Any:
         """Splits the first dimension of every array in `batch` over `batch_axis`. Scalars are replicated.
 
+        It takes PyTorch tensors and a tokenizer's output too. A short batch, whose rows the devices do not divide,
+        is replicated: a step splits its activations unevenly, and no padding enters the result.
+
         With `context_axis` it splits the second dimension too. The longest must divide; another that does not,
         such as that of a few labels, stays whole.
 
         With several processes, each passes only its own part: the whole of each row that `local_rows` names.
+        All pass equally many rows.
         """
+        return self._fn_place_batch(as_arrays(batch))
+
+    def _fn_place_batch(self, batch: Any) -> Any:
+        """`shard_batch`, for what `as_arrays` has returned."""
         ways = axis_size(self.mesh, self.context_axis, "context_axis")
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)] if ways > 1 else []
         if (length := max((shape[1] for shape in shapes if len(shape) > 1), default=0)) % ways:
@@ -251,15 +261,27 @@ class Plan:
                 f"the batch has sequences of {length}, which do not divide over the {ways} devices of the mesh "
                 f"axis {self.context_axis!r}. Pad them to a multiple of {ways}."
             )
-        return jax.tree.map_with_path(
-            lambda path, leaf: self._shard_rows(f"batch{jax.tree_util.keystr(path)}", leaf), batch
-        )
+        return jax.tree.map_with_path(lambda path, leaf: self._shard_rows(name_of(path), leaf), batch)
 
     def local_rows(self, batch_size: int) -> np.ndarray:
         """The indices, in a whole batch of `batch_size` rows, of those that this process must load."""
-        self._check_rows("the batch", batch_size, self._batch_ways())
-        regions = self._batch_sharding().addressable_devices_indices_map((batch_size,)).values()
-        return np.unique(np.concatenate([np.arange(batch_size)[region] for region in regions]))
+        parts, ways = self._parts(), self._batch_ways()
+        own, everyones = parts[jax.process_index()], sorted(set(parts.values()))
+        if batch_size % ways == 0:
+            return np.arange(batch_size).reshape(ways, -1)[list(own)].ravel()
+        if batch_size % len(everyones):
+            raise ValueError(
+                f"the batch has {batch_size} rows, which do not divide over the {len(everyones)} processes that "
+                f"load different rows. Use a multiple of {len(everyones)}."
+            )
+        return np.arange(batch_size).reshape(len(everyones), -1)[everyones.index(own)]
+
+    def _parts(self) -> dict[int, tuple[int, ...]]:
+        """Which of a batch's equal parts the devices of each process hold."""
+        parts: dict[int, set[int]] = {}
+        for device, (region,) in self._batch_sharding().devices_indices_map((self._batch_ways(),)).items():
+            parts.setdefault(device.process_index, set()).add(region.start or 0)
+        return {process: tuple(sorted(own)) for process, own in parts.items()}
 
     def _batch_sharding(self) -> NamedSharding:
         others = {self.context_axis, self.model_axis, self.expert_axis} - {"data"}
@@ -272,31 +294,41 @@ class Plan:
         return math.prod(axis_size(self.mesh, entry, "batch_axis") for entry in self._batch_sharding().spec)
 
     def _shard_rows(self, name: str, leaf: Any) -> Any:
-        array: Any = leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else np.asarray(leaf)
-        if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
-            raise TypeError(
-                f"{name}: expected numbers, got {type(leaf).__name__}. Leave it out of the batch."
-            )
+        array: Any = leaf if hasattr(leaf, "shape") else np.asarray(leaf)
         if not array.shape:
             return put(array, in_context(named(self.mesh, ())))
-        sharding, ways = self._batch_sharding(), self._batch_ways()
-        if array.ndim > 1 and array.shape[1] % axis_size(self.mesh, self.context_axis, name) == 0:
-            sharding = named(self.mesh, ((*sharding.spec, None)[0], self.context_axis))
-        sharding = in_context(sharding)
-        if sharding.is_fully_addressable or _is_global(array):
-            self._check_rows(name, array.shape[0], ways)
-            return put(array, sharding)
-        local_ways = len(self.local_rows(ways))
-        self._check_rows(f"this process's part of {name}", len(array), local_ways)
-        shape = (len(array) // local_ways * ways, *array.shape[1:])
-        return jax.make_array_from_process_local_data(sharding, np.array(array), shape)
+        rows, ways = self._batch_sharding().spec, self._batch_ways()
+        is_sequence = array.ndim > 1 and array.shape[1] % axis_size(self.mesh, self.context_axis, name) == 0
+        split, whole = (
+            in_context(named(self.mesh, (axes, self.context_axis if is_sequence else None)[: array.ndim]))
+            for axes in ((*rows, None)[0], None)
+        )
+        if not (split.is_fully_addressable or _is_global(array)):
+            placed = self._from_processes(np.asarray(array), split, whole)
+        else:
+            # `put` would copy a NumPy array once more.
+            place = jax.device_put if isinstance(array, np.ndarray) else put
+            placed = place(array, whole if array.shape[0] % ways else split)
+        return mark_short(placed, axes_in(rows)) if placed.shape[0] % ways else placed
 
-    def _check_rows(self, name: str, rows: int, ways: int) -> None:
-        if rows % ways:
-            raise ValueError(
-                f"{name} has {rows} rows, which do not divide over {ways} devices on the mesh axis "
-                f"{self.batch_axis!r}. Use a multiple of {ways}, and pad or drop a short last batch."
-            )
+    def _from_processes(self, own: np.ndarray, split: NamedSharding, whole: NamedSharding) -> jax.Array:
+        """The batch of which each process has `own` rows. If its devices do not divide them, it is placed `whole`."""
+        parts, ways = self._parts(), self._batch_ways()
+        local_ways = len(parts[jax.process_index()])
+        each, spare = -(-len(own) // local_ways), -len(own) % local_ways
+        padded = np.pad(own, [(0, spare)] + [(0, 0)] * (own.ndim - 1)) if spare else own
+        joined = jax.make_array_from_process_local_data(split, padded, (each * ways, *own.shape[1:]))
+        if not spare:
+            return joined
+        positions = np.arange(each * ways).reshape(ways, each)
+        real = [positions[list(held)].ravel()[: len(own)] for held in sorted(set(parts.values()))]
+        return _taken(joined, np.concatenate(real), whole)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _taken(array: jax.Array, rows: Any, sharding: NamedSharding) -> jax.Array:
+    place = jax.sharding.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(place(array, sharding)[rows], sharding)
 
 
 def _names_slot(glob: str, slot: Slot) -> bool:

@@ -9,8 +9,8 @@ import jax
 from jax.sharding import NamedSharding
 
 from funcnn.core import Module
+from funcnn.core.batch import as_arrays
 from funcnn.core.explicit import auto, auto_context, explicit_mesh, on_auto_axes, retyped, to_auto, typed_like
-from funcnn.core.placement import snapshot
 from funcnn.train import placement
 from funcnn.train.faults import Faults
 from funcnn.train.objective import Metrics
@@ -28,13 +28,13 @@ class Step:
         self._last: tuple[Callable[[], Any], Any, Any] = (lambda: None, None, None)
 
     def __call__(self, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        batch = as_arrays(batch)
         returned, program, before = self._last
         where = list(map(placement.sharding_of, jax.tree.leaves(batch)))
         # Reading every leaf's placement would cost a small model a good part of its step.
         if program is None or returned() is not run or where != before:
             program, run = self._prepare(run, batch)
         self._faults.report(run)
-        batch = snapshot(batch)
         run, metrics = program(run, batch)
         self._faults.note(metrics, batch)
         self._last = (weakref.ref(run), program, where)
@@ -42,6 +42,7 @@ class Step:
 
     def trace(self, run: TrainState, batch: Any) -> Any:
         """The traced step. The run and the batch may be abstract."""
+        batch = as_arrays(batch)
         program, run = self._prepare(run, batch)
         return program.trace(run, batch)
 
@@ -88,15 +89,16 @@ class Evaluation:
         )
 
     def __call__(self, run: TrainState, batch: Any) -> Metrics:
+        batch = as_arrays(batch)
         program = self._prepare(run, batch)
         self._faults.report(run)
-        batch = snapshot(batch)
         metrics = program(run, batch)
         self._faults.note(metrics, batch)
         return metrics
 
     def trace(self, run: TrainState, batch: Any) -> Any:
         """The traced step. The run and the batch may be abstract."""
+        batch = as_arrays(batch)
         return self._prepare(run, batch).trace(run, batch)
 
     def lower(self, run: TrainState, batch: Any) -> Any:

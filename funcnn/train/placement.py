@@ -13,7 +13,7 @@ from funcnn.core.node import roles_of
 from funcnn.core.paths import Layers, Tree, flatten
 from funcnn.core.placement import put, sharding_of
 from funcnn.core.slots import slots
-from funcnn.core.split import Roles, Split, axes_in, observed, splitting
+from funcnn.core.split import Roles, Split, axes_in, observed, short_axes, splitting
 
 
 def home(tree: Any) -> Sharding | None:
@@ -62,10 +62,16 @@ def placed(grads: Any, places: Any) -> Any:
 
 
 def split_of(model: Module, params: Any, batch: Any) -> Split | None:
-    """How a step's batch is split. Layers are held to it if it splits the sequence, or shares an axis with a weight."""
-    split = observed(batch, _roles(model, params))
+    """How a step's batch is split.
+
+    Layers are held to it if it splits the sequence, shares an axis with a weight, or is a short batch's.
+    """
+    roles = _roles(model, params)
+    split = observed(batch, roles)
     if split is None:
         return None
+    if not split.batch and (axes := short_axes(batch)):
+        return Split.on(split.mesh, roles._replace(batch=axes, context=split.context))
     places = [at for at in map(sharding_of, jax.tree.leaves(params)) if isinstance(at, NamedSharding)]
     shared = any(axis in split.batch for at in places for axis in axes_in(at.spec))
     return split._replace(held=shared or split.context is not None)

@@ -176,8 +176,6 @@ def init_under(**options):
         (lambda: net().init(KEY, sharding=Plan(mesh(data=8))), "fc.weight: unknown mesh axis 'model'"),
         (lambda: Plan(grid(), {"v": P()}).shard({"w": normal(2)}), "'v' matches no leaf"),
         (lambda: Plan(grid(), {"w": P("model")}).shard({"w": normal(2)}), "w: dimension 0"),
-        (lambda: Plan(grid()).shard_batch({"x": normal(3, 4)}), r"batch\['x'\] has 3 rows.*multiple of 2"),
-        (lambda: Plan(grid()).local_rows(3), "the batch has 3 rows"),
         (lambda: Plan(mesh(dp=2)).shard_batch(normal(2)), "batch_axis.*unknown mesh axis 'data'"),
     ],
 )
