@@ -1,6 +1,6 @@
-"""Restoring a step whose tree an earlier release shaped otherwise."""
+"""Restoring a step whose tree an earlier release shaped otherwise, or that lacks an optional part."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -24,9 +24,30 @@ class _Uncounted(NamedTuple):
     moments: Any
 
 
-def restore_migrated(like: Any, saved: Container[LeafPath], restore: Callable[[Any], Any]) -> Any:
-    """`restore(like)`, for a step that holds the paths `saved`."""
+def restore_migrated(like: Any, saved: Collection[LeafPath], restore: Callable[[Any], Any]) -> Any:
+    """`restore(like)`, for a step that holds the paths `saved`. A node with `_fn_as_saved` adapts itself."""
+    finish: dict[LeafPath, Callable[[Any], Any]] = {}
 
+    def adapts(node: Any) -> bool:
+        return hasattr(node, "_fn_as_saved")
+
+    def as_saved(entries: Any, node: Any) -> Any:
+        if adapts(node):
+            at = path_of(entries)
+            node, finish[at] = node._fn_as_saved(
+                lambda name: any(p[: len(at) + 1] == (*at, name) for p in saved)
+            )
+        return node
+
+    restored = _with_counts(jax.tree.map_with_path(as_saved, like, is_leaf=adapts), saved, restore)
+    return jax.tree.map_with_path(
+        lambda entries, node: finish[path_of(entries)](node) if adapts(node) else node,
+        restored,
+        is_leaf=adapts,
+    )
+
+
+def _with_counts(like: Any, saved: Collection[LeafPath], restore: Callable[[Any], Any]) -> Any:
     def is_state(node: Any) -> bool:
         return isinstance(node, OptimizerState)
 

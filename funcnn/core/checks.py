@@ -16,9 +16,11 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import get_opaque_trace_state
 
+from funcnn.core.tracing import carried_out
+
 _ERRORS = {error.__name__: error for error in (IndexError, ValueError)}
 _explaining = jax.make_user_context(False)
-# Each list belongs to one trace, so it never takes a value from another thread or from an inner transform.
+# Each list belongs to one trace, so it never takes a value from another thread or from an inner program.
 _watchers: dict[int, tuple[Any, list[Array]]] = {}
 
 
@@ -41,8 +43,8 @@ def check_values(values: Any, wrong: Any, error: type[IndexError | ValueError], 
         checkify.check(~wrong.any(), text, jnp.ravel(values)[wrong.argmax()])
     else:
         for trace, failures in list(_watchers.values()):
-            if trace == get_opaque_trace_state():
-                failures.append(wrong.any())
+            if carried_out(wrong, trace) is not None:
+                failures.append(carried_out(wrong.any(), trace))
 
 
 @contextlib.contextmanager

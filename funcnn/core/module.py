@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -18,13 +18,14 @@ from jax.typing import ArrayLike, DTypeLike
 from funcnn.core import initialize
 from funcnn.core.adoption import adopt
 from funcnn.core.explicit import auto_context, explicit_mesh, retyped, to_auto, typed_like
+from funcnn.core.forms import Shape
 from funcnn.core.leaves import Buffer, Leaf, Parametrized
 from funcnn.core.node import Node, altered, children, own_leaves, roles_of
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
 from funcnn.core.placement import copied, placing_gradient
 from funcnn.core.precision import autocast_dtype, model_precision
 from funcnn.core.scope import Frame, Keys, Scope, gather
-from funcnn.core.slots import Placer, slots
+from funcnn.core.slots import Placer, Slot, entries, slots
 from funcnn.core.split import inferred, keep_batch_split, splitting
 from funcnn.core.unused import Report, marking_unused
 
@@ -35,7 +36,7 @@ Method = str | Callable[..., Any]
 _COUNTERPARTS = {
     ("register_buffer",): "Assign self.name = fn.Buffer(shape, init).",
     ("register_parameter",): "Assign self.name = fn.Param(shape, init), or None.",
-    ("parameters", "named_parameters", "buffers"): "model.init(key) and model.init_state() make the arrays.",
+    ("buffers", "named_buffers"): "model.init(key) and model.init_state() make the arrays.",
     ("state_dict", "load_state_dict"): "Use the function of that name in fn.checkpoint.",
     ("train", "eval"): "The mode belongs to a call: pass train= to apply or apply_with_state.",
     ("to", "cuda", "cpu", "half"): "A model holds no arrays: pass sharding= or dtype= to model.init.",
@@ -163,6 +164,27 @@ class Module(Node):
         """This bound module, drawing its keys from `key`. Use it under a JAX transform inside `forward`."""
         initialize.check_key(key, "key")
         return altered(self, {"_fn_scope": replace(scope_of(self), keys=Keys(key))})
+
+    def named_parameters(self) -> Iterator[tuple[str, Array]]:
+        """A bound module's parameters, such as for a penalty in a loss, under their state-dict keys within it.
+
+        A tied one comes once, each layer of a `Scan` comes by itself, and a frozen one passes no gradient.
+        """
+        if "_fn_scope" not in vars(self):
+            raise RuntimeError(
+                f"this {type(self).__name__} holds no arrays: model.init(key) makes them, and an optimizer takes "
+                "none. parameters() works on the bound model that a loss gets, and inside forward."
+            )
+        scope = scope_of(self)
+        first: dict[tuple[Slot, Shape], str] = {}
+        for key, slot, layer in entries(self):
+            if slot.is_param:
+                first.setdefault((slot, layer), key)
+        return ((key, slot.logical(scope.read(slot.leaf), layer)) for (slot, layer), key in first.items())
+
+    def parameters(self) -> Iterator[Array]:
+        """The arrays of `named_parameters`."""
+        return (array for _, array in self.named_parameters())
 
     def update_buffers(self, **values: ArrayLike) -> None:
         """Sets this module's buffers for the rest of the call and in the new state. They keep their dtypes."""

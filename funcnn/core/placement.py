@@ -39,6 +39,22 @@ def sharding_of(leaf: Any) -> Sharding | None:
     return getattr(leaf, "sharding", None)
 
 
+def is_deleted(tree: Any) -> bool:
+    """Whether an array of `tree` has lost its memory, as one does that is donated."""
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, Array) and not isinstance(x, jax.core.Tracer))
+    return any(array.is_deleted() for array in arrays)
+
+
+def check_alive(tree: Any, what: str) -> None:
+    """Raises, in place of JAX's bare "Array has been deleted", if a step has used up an array of `tree`."""
+    if is_deleted(tree):
+        raise ValueError(
+            f"{what} was donated: an earlier step used up this run. Go on with the one that it returned, "
+            "run, metrics = step(run, batch), and read that one's arrays. To keep some across a step, copy them "
+            "first: jax.tree.map(jnp.copy, run.params)."
+        )
+
+
 def mesh_of(array: Any) -> Any:
     """The abstract mesh in the type of an array, which a traced one has too. Off a mesh it is empty."""
     return jax.typeof(array).sharding.mesh

@@ -105,7 +105,8 @@ def _succeed(groups: dict[int, list[Leaf]], old: Leaf, new: Leaf) -> None:
 
 
 def _in_mode(module: M, mode: Mode) -> M:
-    return altered(module, {"_fn_mode": mode})
+    bound = {"_fn_scope": scope.enter((), mode)} if (scope := vars(module).get("_fn_scope")) else {}
+    return altered(module, {"_fn_mode": mode, **bound})
 
 
 def set_mode(model: M, where: Where, **changes: Any) -> M:
@@ -129,8 +130,11 @@ def freeze(model: M, where: Where) -> M:
     return swap_leaves(model, frozen)
 
 
-def eval_mode(model: M, where: Where) -> M:
-    """A model with the same trees, whose chosen modules and their children never see `training` as True."""
+def eval_mode(model: M, where: Where = "") -> M:
+    """A model with the same trees, whose chosen modules and their children never see `training` as True.
+
+    By default that is the whole model. It may be a bound one, inside a loss: `fn.eval_mode(model.generator)(z)`.
+    """
     return set_mode(model, where, pinned=True)
 
 

@@ -15,6 +15,7 @@ from funcnn.core.leaves import Leaf
 from funcnn.core.node import Mode, Node
 from funcnn.core.paths import Path, flatten, fold_hash, listing, path_hashes, stack_of, suggestion
 from funcnn.core.slots import Slot, slots
+from funcnn.core.tracing import carried_out, only_derivatives_since
 
 _INSIDE = "under a JAX transform (lax.scan, lax.cond, vmap, jit or the like) inside forward"
 
@@ -87,10 +88,11 @@ class Scope:
         return jax.lax.stop_gradient(value) if slot.is_param and not leaf.trainable else value
 
     def write(self, slot: Slot, value: Array) -> None:
-        if self.frame.trace != get_opaque_trace_state():
+        if (value := carried_out(value, self.frame.trace)) is None:
             raise RuntimeError(
                 f"the buffer {slot.name!r} was written {_INSIDE}, so the update would be lost. Use fn.Scan, "
-                "fn.Remat or a Python loop, or return the value from the transform and write it outside."
+                "fn.Remat or a Python loop, or return the value from the transform and write it outside. For "
+                "the gradient at each row of a batch, take jax.grad of the sum of the outputs."
             )
         written = self.frame.effects.written
         if slot.leaf.merge is not None and slot.name in written:
@@ -106,7 +108,7 @@ class Scope:
         self._check_layer()
         if self.keys.root is None:
             raise ValueError("a random key is needed. Pass rng=, such as jax.random.key(0).")
-        if self.keys.trace != get_opaque_trace_state():
+        if not only_derivatives_since(self.keys.trace):
             raise RuntimeError(
                 f"a random key was drawn {_INSIDE}, where every iteration would get the same one. Split "
                 "self.next_rng() outside the transform, and call child.with_rng(key)(x) inside it."
@@ -121,7 +123,7 @@ class Scope:
 
     def fork(self) -> Callable[..., "Scope"]:
         """Call before a transform. Inside it, the result makes a scope whose effects `absorb` takes back."""
-        may_draw = self.keys.trace == get_opaque_trace_state()
+        may_draw = only_derivatives_since(self.keys.trace)
         written = self.frame.effects.written
         visible = {s.name: self.current(s) for s in self.frame.slots.values() if s.name in written}
 

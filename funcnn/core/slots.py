@@ -18,6 +18,7 @@ from funcnn.core.leaves import Leaf, Param
 from funcnn.core.memory import aligned_zeros
 from funcnn.core.node import Node, children, own_leaves, per_model, walk_leaves
 from funcnn.core.paths import Layers, Path, layer_names, stack_of, tree_name
+from funcnn.core.placement import check_alive
 
 
 @runtime_checkable
@@ -137,6 +138,7 @@ class Slot:
                 f"{self.name}: expected an array in {tree}, got {type(value).__name__}. "
                 "fn.checkpoint.load_state_dict converts PyTorch's tensors."
             )
+        check_alive(value, f"{self.name}, in {tree},")
         if tuple(value.shape) != self.shape:
             transposed = tuple(value.shape)[::-1] == self.shape
             hint = " It looks transposed: funcnn uses PyTorch's layouts." if transposed else ""

@@ -14,6 +14,7 @@ from funcnn.core import Module, Wrapper
 from funcnn.core.explicit import on_auto_axes
 from funcnn.core.initialize import check_key
 from funcnn.core.node import altered
+from funcnn.core.placement import check_alive
 from funcnn.functional.ids import checked_ids
 from funcnn.models import prompts
 from funcnn.models.generation_config import Options, first, settled, stored_options
@@ -124,6 +125,7 @@ def generate(
         )
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, input_ids, rng))):
         raise TypeError("generate compiles its own steps. Call it outside jax.jit and other transforms.")
+    check_alive((params, state), "an array of params or state")
     config = getattr(model, "config", None)
     stored = stored_options(config)
     options = settled(config, stored, arguments, rng is not None)

@@ -13,6 +13,7 @@ from jax import Array
 from funcnn.core.explicit import on_auto_axes
 from funcnn.core.forms import Encoded
 from funcnn.core.paths import Tree, flatten, listing, nest
+from funcnn.core.placement import put, sharding_of
 from funcnn.fp8.tensor import dequantize, encode, is_scaled
 from funcnn.train.objective import widen
 
@@ -39,6 +40,13 @@ class Average:
         """An average that has taken in nothing yet. `learned` has None for frozen leaves."""
         values = {name: _wide(leaf) if _can_train(leaf) else None for name, leaf in flatten(learned).items()}
         return cls(nest(values), jnp.zeros(len(values), jnp.int32), decay)
+
+    def restarted(self, params: Tree) -> "Average":
+        """An average with the leaves and placement of this one, which starts from `params`."""
+        kept = flatten(self.params)
+        learned = {name: None if kept[name] is None else leaf for name, leaf in flatten(params).items()}
+        new = on_auto_axes(Average.of)(nest(learned), self.decay)
+        return jax.tree.map(lambda leaf, old: put(jnp.copy(leaf), sharding_of(old)), new, self)
 
     def check(self, learned: Tree) -> None:
         """Raises unless each leaf of `learned` has an average."""

@@ -1,7 +1,7 @@
 """Compiling a step for the placement of a run, and calling it at little cost."""
 
 import functools
-import weakref
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from funcnn.core import Module
 from funcnn.core.batch import as_arrays
 from funcnn.core.explicit import auto, auto_context, explicit_mesh, on_auto_axes, retyped, to_auto, typed_like
+from funcnn.core.placement import check_alive
 from funcnn.train import placement
 from funcnn.train.faults import Faults
 from funcnn.train.objective import Metrics
@@ -25,19 +26,24 @@ class Step:
     ) -> None:
         self._model, self._step, self._faults = model, step, faults
         self._programs: dict[Any, Any] = {}
-        self._last: tuple[Callable[[], Any], Any, Any] = (lambda: None, None, None)
+        self._last: tuple[object, Any, Any] = (None, None, None)
 
     def __call__(self, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         batch = as_arrays(batch)
-        returned, program, before = self._last
+        known, program, before = self._last
         where = list(map(placement.sharding_of, jax.tree.leaves(batch)))
-        # Reading every leaf's placement would cost a small model a good part of its step.
-        if program is None or returned() is not run or where != before:
-            program, run = self._prepare(run, batch)
+        # Reading every leaf's placement would cost a small model a good part of its step. So a returned run carries
+        # a mark, which steps pass on to each other for as long as none moves an array.
+        mark = vars(run).pop("_fn_mark", None) if isinstance(run, TrainState) else None
+        if mark is None or mark is not known or where != before:
+            program, settled = self._prepare(run, batch)
+            if mark is None or not all(map(operator.is_, *map(jax.tree.leaves, (run, settled)))):
+                mark = object()
+            run = settled
         self._faults.report(run)
         run, metrics = program(run, batch)
         self._faults.note(metrics, batch)
-        self._last = (weakref.ref(run), program, where)
+        vars(run)["_fn_mark"], self._last = mark, (mark, program, where)
         return run, metrics
 
     def trace(self, run: TrainState, batch: Any) -> Any:
@@ -115,10 +121,4 @@ def check_run(run: TrainState) -> None:
     """Raises unless `run` is a `TrainState` that no step has used up."""
     if not isinstance(run, TrainState):
         raise TypeError(f"expected a TrainState from TrainState.create, got {type(run).__name__}.")
-    arrays = (
-        x for x in jax.tree.leaves(run) if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    )
-    if any(array.is_deleted() for array in arrays):
-        raise ValueError(
-            "an earlier step used up this run. Go on with the one it returned: run, m = step(run, batch)."
-        )
+    check_alive(run, "the run")

@@ -10,6 +10,7 @@ import jax
 
 from funcnn.core.checks import first_failure
 from funcnn.core.explicit import on_auto_axes
+from funcnn.core.placement import is_deleted
 from funcnn.train.objective import Metrics
 from funcnn.train.state import TrainState
 
@@ -55,8 +56,8 @@ class Faults:
     def _report(self, run: TrainState, batch: Any, values: dict[str, float]) -> None:
         calls = len(self._pending) + 1
         which = "the last call" if calls == 1 else f"{calls} calls ago"
-        arrays = [leaf for leaf in jax.tree.leaves((run, batch)) if isinstance(leaf, jax.Array)]
-        can_run = not any(isinstance(array, jax.core.Tracer) or array.is_deleted() for array in arrays)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((run, batch)))
+        can_run = not is_traced and not is_deleted((run, batch))
         if can_run and (error := self._explain(run, batch)):
             raise type(error)(f"{error} This was in the batch of {which}. {self._consequence}")
         if self._warn:

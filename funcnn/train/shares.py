@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import optax
 
@@ -10,7 +10,7 @@ from funcnn.core import Module
 from funcnn.core.paths import Tree, flatten, listing, matches, nest, suggestion
 
 Globs = str | Sequence[str]
-Optimizers = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
+Optimizers: TypeAlias = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """`TrainState`: everything that a training step reads and writes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from funcnn.core.explicit import auto_context, explicit_mesh, to_auto
 from funcnn.core.forms import Encoded
 from funcnn.core.initialize import check_key
 from funcnn.core.paths import Tree, flatten, nest
-from funcnn.core.placement import snapshot
+from funcnn.core.placement import check_alive, snapshot
 from funcnn.core.scope import gather
 from funcnn.core.slots import slots
 from funcnn.train import placement
@@ -47,6 +47,15 @@ class TrainState:
     rng: Array | None
     scaler: dict[str, Any] = field(default_factory=new_scaler)
     average: Average | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            # As a pytree, a run that was donated still serves as a pattern, such as `like` in `Manager.restore`.
+            value = object.__getattribute__(self, name)
+            if name in _FIELDS:
+                check_alive(value, f"run.{name}")
+            return value
 
     @classmethod
     def create(
@@ -83,6 +92,7 @@ class TrainState:
             raise TypeError(f"params must be the dict that model.init returns, got {type(params).__name__}.")
         if rng is not None and not isinstance(rng, jax.ShapeDtypeStruct):
             check_key(rng)
+        check_alive((params, state, rng), "an array of params, state or rng")
         everywhere = placement.home((params, state))
         run = cls(dict(params), dict(state or {}), None, np.array(0, np.int32), rng)  # type: ignore[arg-type]
         abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params))
@@ -136,6 +146,18 @@ class TrainState:
     def with_ema(self) -> "TrainState":
         """This run with `ema` as its `params`, to evaluate. It shares its arrays with this one."""
         return replace(self, params=self.ema, average=None)
+
+    def _fn_as_saved(self, has: Callable[[str], bool]) -> tuple["TrainState", Callable[[Any], "TrainState"]]:
+        """This run as a checkpoint holds it that `has` some fields, and what makes the restored one like this."""
+        *rest, average = (vars(self)[name] for name in _FIELDS)
+        if average is None and has("average"):
+            raise ValueError(
+                "this step holds averaged weights, and the run given as `like` has no place for them. Create it "
+                "with ema=, of any decay. To go on without them, take dataclasses.replace(run, average=None) then."
+            )
+        if average is None or has("average"):
+            return self, lambda run: run
+        return TrainState(*rest), lambda run: replace(run, average=average.restarted(run.params))
 
 
 _FIELDS = tuple(field.name for field in fields(TrainState))
