@@ -35,6 +35,10 @@ class Layout(ABC):
     def unpack(self, stored: Any, logical: Shape) -> Any:
         """The logical array. It uses only indexing and array methods, so NumPy arrays work too."""
 
+    def axes(self, dimension: int) -> tuple[int, ...]:
+        """The stored dimensions that hold a logical one."""
+        return (dimension,)
+
 
 class Encoded(ABC):
     """A pytree that stands for one floating-point array, and can give it back without a model."""

@@ -11,7 +11,7 @@ from funcnn import optim
 from funcnn.fp8.arithmetic import seed_for
 from funcnn.fp8.tensor import ScalingTensor, check_dtype, dequantize, encode, is_scaled, resolution
 from funcnn.optim import OptimizerState
-from funcnn.optim.transform import ELEMENTWISE, Groups, Rate, zeros_like
+from funcnn.optim.transform import KNOWS_FORMS, Groups, Rate, zeros_like
 
 
 def adamw(
@@ -63,7 +63,7 @@ def adamw(
         moments = jax.tree.map_with_path(zeros, dict.fromkeys(wanted, params), wanted, is_leaf=is_scaled)
         return OptimizerState(jnp.zeros_like(step), moments, jnp.zeros_like(missed))
 
-    @jax.named_scope(ELEMENTWISE)
+    @jax.named_scope(KNOWS_FORMS)
     def update(
         grads: Any, state: OptimizerState, params: Any = None, **extra: Any
     ) -> tuple[Any, OptimizerState]:

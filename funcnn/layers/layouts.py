@@ -106,6 +106,11 @@ class Fused(AxisLayout):
     def shape(self, logical: Shape) -> Shape:
         return _with(logical, self.axis, 1, sum(self.parts) // self.groups, self.groups)
 
+    def axes(self, dimension: int) -> tuple[int, ...]:
+        return (
+            (dimension, dimension + 1) if dimension == self.axis else (dimension + (dimension > self.axis),)
+        )
+
     def stored_spec(self, spec: tuple[Any, ...]) -> tuple[Any, ...]:
         return _with(spec, self.axis, 0, None)
 

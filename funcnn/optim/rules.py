@@ -13,11 +13,20 @@ import optax
 from jax import Array
 
 from funcnn.ops.entries import entries
-from funcnn.optim.transform import Groups, LeafStep, Moments, Rate, Rule, check_range, in_use, transformation
+from funcnn.optim.transform import (
+    Elementwise,
+    Groups,
+    LeafStep,
+    Moments,
+    Rate,
+    check_range,
+    in_use,
+    transformation,
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _SGD(Rule):
+class _SGD(Elementwise):
     momentum: Any
     dampening: float
     nesterov: bool
@@ -57,7 +66,7 @@ def _stored(momentum: Any, buffer: Array, moments: Moments) -> Moments:
     return {"momentum_buffer": buffer}
 
 
-def _bias_correction(beta: Any, count: Array) -> Array:
+def bias_correction(beta: Any, count: Array) -> Array:
     """`1 - beta**count`. Written so, it would lose four of float32's seven digits at beta 0.999."""
     if not in_use(beta):
         return jnp.ones_like(count)
@@ -65,10 +74,11 @@ def _bias_correction(beta: Any, count: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Adam(Rule):
+class Averaging(Elementwise):
+    """What Adam and its relatives share: averages of the gradient and its square, and two kinds of decay."""
+
     betas: tuple[Any, Any]
     eps: float
-    amsgrad: bool
     decoupled_weight_decay: bool
 
     def __post_init__(self) -> None:
@@ -80,33 +90,46 @@ class _Adam(Rule):
         check_range("eps", self.eps)
 
     def buffers(self) -> list[str]:
-        return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if self.amsgrad else [])]
+        return ["exp_avg", "exp_avg_sq"]
+
+    def averaged(self, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
+        """The gradient with any L2 penalty, and the new averages."""
+        if not self.decoupled_weight_decay:
+            grad = self.decayed(grad, param)
+        mean = optax.tree.update_moment(grad, moments["exp_avg"], self.betas[0], 1)
+        square = optax.tree.update_moment(grad, moments["exp_avg_sq"], self.betas[1], 2)
+        return grad, {"exp_avg": mean, "exp_avg_sq": square}
+
+    def shrunk(self, update: Array, lr: Any, param: Array) -> Array:
+        return super().shrunk(update, lr, param) if self.decoupled_weight_decay else update
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Adam(Averaging):
+    amsgrad: bool
+
+    def buffers(self) -> list[str]:
+        return [*super().buffers(), *(["max_exp_avg_sq"] if self.amsgrad else [])]
 
     def at(self, steps: Array, lr: Any) -> LeafStep:
         beta1, beta2 = self.betas
         count = steps.astype(float) + 1
-        rate = entries(-lr / _bias_correction(beta1, count))
-        unbias = entries(_bias_correction(beta2, count) ** -0.5)
-        shrink = lr * self.weight_decay
+        rate = entries(-lr / bias_correction(beta1, count))
+        unbias = entries(bias_correction(beta2, count) ** -0.5)
 
         def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
-            if not self.decoupled_weight_decay:
-                grad = self.decayed(grad, param)
-            mean = optax.tree.update_moment(grad, moments["exp_avg"], beta1, 1)
-            square = optax.tree.update_moment(grad, moments["exp_avg_sq"], beta2, 2)
-            new = {"exp_avg": mean, "exp_avg_sq": square}
+            _, new = self.averaged(grad, moments, param)
+            square = new["exp_avg_sq"]
             if self.amsgrad:
                 square = new["max_exp_avg_sq"] = jnp.maximum(moments["max_exp_avg_sq"], square)
-            update = rate[index] * (mean / (unbias[index] * jnp.sqrt(square) + self.eps))
-            if self.decoupled_weight_decay and in_use(self.weight_decay):
-                update -= shrink * param
-            return update, new
+            update = rate[index] * (new["exp_avg"] / (unbias[index] * jnp.sqrt(square) + self.eps))
+            return self.shrunk(update, lr, param), new
 
         return leaf
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _RMSprop(Rule):
+class _RMSprop(Elementwise):
     alpha: Any
     eps: float
     momentum: Any

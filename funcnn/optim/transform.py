@@ -1,6 +1,7 @@
 """Turns an update rule for one leaf into an optax transformation of a tree, with parameter groups."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -17,6 +18,7 @@ from funcnn.core.forms import Encoded
 from funcnn.core.paths import listing, matches
 from funcnn.core.precision import accumulator
 from funcnn.core.unused import is_no_gradient
+from funcnn.optim.stored import Form, forms_of, stored_as
 
 Rate = float | Array | Callable[[Array], Any]
 Groups = Mapping[str, Mapping[str, Any]]
@@ -24,8 +26,9 @@ Moments = dict[str, Array]
 # (the leaf's position, gradient, moments, parameter) -> (update, new moments)
 LeafStep = Callable[[int, Array, Moments, Array], tuple[Array, Moments]]
 
-# Names the operations of these optimizers in a program. They treat every element alike, whatever the shape.
-ELEMENTWISE = "funcnn.optim"
+# Names the operations of these optimizers in a program. Each treats every element alike, or asks `forms_of` what
+# a leaf holds, so none needs a stack taken apart.
+KNOWS_FORMS = "funcnn.optim"
 
 # The hyperparameters that take a schedule, in any rule that has them.
 _SCHEDULED = ("lr", "lr_scale", "weight_decay", "momentum", "betas", "alpha")
@@ -36,9 +39,8 @@ class OptimizerState(NamedTuple):
 
     Attributes:
         step: The number of updates so far, an int32 scalar.
-        moments: A tree shaped like `params` for each buffer, under `torch.optim`'s name for it:
-            `momentum_buffer`, `exp_avg`, `exp_avg_sq`, `max_exp_avg_sq`, `square_avg` or `grad_avg`.
-            A leaf is None where the parameter is frozen or its group does not use that buffer.
+        moments: A tree shaped like `params` for each buffer, under `torch.optim`'s name for it, such as
+            `exp_avg` or `momentum_buffer`. A leaf is None where the parameter is frozen or does not use that buffer.
         missed: How many of the updates each parameter was frozen or unused in, an int32 vector in the order
             of the flattened tree. `step - missed` is what PyTorch keeps as each parameter's own `step`.
     """
@@ -66,11 +68,22 @@ def check_range(name: str, value: Any, below: float = float("inf")) -> None:
         raise ValueError(f"expected 0 <= {name} < {below}, got {value}.")
 
 
+class Leaf(NamedTuple):
+    """What a rule gets of one parameter, in float32 or wider. `param` is None if `update` was given none."""
+
+    position: int
+    name: str
+    form: Form
+    grad: Array
+    moments: Moments
+    param: Any
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rule(ABC):
     """The hyperparameters of one group of parameters, and the update that they define.
 
-    `at` is called on the result of `now`, so it meets a scalar array where the user gave a schedule.
+    `step` is called on the result of `now`, so it meets a scalar array where the user gave a schedule.
     """
 
     lr: Rate
@@ -94,15 +107,47 @@ class Rule(ABC):
 
     @abstractmethod
     def buffers(self) -> list[str]:
-        """The names of the moments that a leaf keeps."""
+        """The names of the moments that leaves keep."""
+
+    def buffers_for(self, form: Form) -> list[str]:
+        """Those of `buffers` that a leaf of this form keeps."""
+        return self.buffers()
+
+    def initial(self, buffer: str, zeros: Array, form: Form) -> Array:
+        """A moment before the first step, from zeros with its parameter's shape and placement."""
+        return zeros
+
+    def forms(self, names: list[str], leaves: list[Any], certain: bool) -> list[Any]:
+        """What each leaf holds."""
+        return forms_of(names, leaves, certain=certain)
+
+    @abstractmethod
+    def step(self, steps: Array, lr: Any, leaves: list[Leaf]) -> list[tuple[Array, Moments]]:
+        """The update and new moments of each leaf. `steps[leaf.position]` counts its earlier ones."""
+
+    def decayed(self, grad: Array, param: Array) -> Array:
+        """The gradient with the L2 penalty added."""
+        return grad + self.weight_decay * param if in_use(self.weight_decay) else grad
+
+    def shrunk(self, update: Array, lr: Any, param: Array) -> Array:
+        """The update with decoupled weight decay added."""
+        return update - lr * self.weight_decay * param if in_use(self.weight_decay) else update
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Elementwise(Rule):
+    """A rule that treats every element alike, and so need not know how a leaf is stored."""
+
+    def forms(self, names: list[str], leaves: list[Any], certain: bool) -> list[Any]:
+        return [Form(getattr(leaf, "shape", ())) for leaf in leaves]
 
     @abstractmethod
     def at(self, steps: Array, lr: Any) -> LeafStep:
         """The update of a leaf. `steps` counts each leaf's earlier ones, and what follows from it is computed here."""
 
-    def decayed(self, grad: Array, param: Array) -> Array:
-        """The gradient with the L2 penalty added."""
-        return grad + self.weight_decay * param if in_use(self.weight_decay) else grad
+    def step(self, steps: Array, lr: Any, leaves: list[Leaf]) -> list[tuple[Array, Moments]]:
+        one = self.at(steps, lr)
+        return [one(leaf.position, leaf.grad, leaf.moments, leaf.param) for leaf in leaves]
 
 
 def _value(name: str, given: Any, state: OptimizerState) -> Any:
@@ -142,15 +187,20 @@ class _Grouping:
     def assign(self, names: list[str]) -> list[Rule]:
         found = [tuple(glob for glob in self.groups if matches(name, glob)) for name in names]
         for glob in self.groups:
-            if not any(glob in globs for globs in found):
-                raise ValueError(
-                    f"group {glob!r} matches no parameter. The paths include {listing(names)}. "
-                    "A tied weight has only its first path, and the layers of a Scan have no index."
-                )
+            check_matches(f"group {glob!r}", glob, names)
         for globs in set(found) - self.rules.keys():
             overrides = {name: value for glob in reversed(globs) for name, value in self.groups[glob].items()}
             self.rules[globs] = replace(self.rules[()], **overrides)
         return [self.rules[globs] for globs in found]
+
+
+def check_matches(label: str, glob: str, names: list[str]) -> None:
+    """Raises unless `glob` matches one of the parameters `names`."""
+    if not any(matches(name, glob) for name in names):
+        raise ValueError(
+            f"{label} matches no parameter. The paths include {listing(names)}. "
+            "A tied weight has only its first path, and the layers of a Scan have no index."
+        )
 
 
 def _check_follows_schedule(glob: str, default: Rate, own: Rate | None) -> None:
@@ -193,17 +243,21 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
     """The optimizer that applies `default`, as `groups` changes it, to every leaf."""
     grouping = _Grouping(default, groups)
 
+    @jax.named_scope(KNOWS_FORMS)
     def init(params: Any) -> OptimizerState:
         names, leaves, structure = flatten_named(params)
-        columns: dict[str, list[Array | None]] = {}
-        for index, (name, leaf, rule) in enumerate(zip(names, leaves, grouping.assign(names), strict=True)):
-            for buffer in rule.buffers():
-                column = columns.setdefault(buffer, [None] * len(leaves))
-                column[index] = None if leaf is None else _zero_moment(name, _decoded(leaf))
+        rules, forms = grouping.assign(names), default.forms(names, leaves, certain=False)
+        columns: dict[str, list[Array | None]] = {
+            buffer: [None] * len(leaves) for rule in dict.fromkeys(rules) for buffer in rule.buffers()
+        }
+        with stored_as(None):  # so that JAX reuses what it has traced for other models
+            for index, (name, leaf, rule, form) in enumerate(zip(names, leaves, rules, forms, strict=True)):
+                for buffer in () if leaf is None else rule.buffers_for(form):
+                    columns[buffer][index] = rule.initial(buffer, _zero_moment(name, _decoded(leaf)), form)
         moments = {buffer: structure.unflatten(column) for buffer, column in columns.items()}
         return OptimizerState(jnp.zeros((), jnp.int32), moments, jnp.zeros(len(leaves), jnp.int32))
 
-    @jax.named_scope(ELEMENTWISE)
+    @jax.named_scope(KNOWS_FORMS)
     def update(
         grads: Any,
         state: OptimizerState,
@@ -216,23 +270,31 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
         names, leaves, structure = flatten_named(grads)
         weights = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
         columns = {buffer: structure.flatten_up_to(tree) for buffer, tree in state.moments.items()}
-        rules = grouping.assign(names)
-        current = {rule: rule.now(state) for rule in dict.fromkeys(rules)}
-        steps = {rule: now.at(state.step - state.missed, now.rate(state)) for rule, now in current.items()}
+        rules, forms = grouping.assign(names), default.forms(names, leaves, certain=True)
         updates: list[Array | None] = [None] * len(leaves)
         idle: list[Any] = [True] * len(leaves)
-        for index, (name, grad, param, rule) in enumerate(zip(names, leaves, weights, rules, strict=True)):
-            if grad is None:
-                continue
-            grad = _decoded(grad)
-            before = {key: columns[key][index] if key in columns else None for key in rule.buffers()}
-            result = _update_leaf(name, rule, partial(steps[rule], index), grad, before, _decoded(param))
-            idle[index] = is_no_gradient(grad) if unused is None else unused.get(name, False)
-            if idle[index] is not False:
-                result = jax.tree.map(partial(jnp.where, idle[index]), (jnp.zeros_like(grad), before), result)
-            updates[index], after = result
-            for buffer, moment in after.items():
-                columns[buffer][index] = moment
+        with stored_as(None):
+            grads, members = list(map(_decoded, leaves)), defaultdict(list)
+            for index, (name, grad, rule, form) in enumerate(zip(names, grads, rules, forms, strict=True)):
+                if grad is None:
+                    continue
+                before = {
+                    key: columns[key][index] if key in columns else None for key in rule.buffers_for(form)
+                }
+                leaf = _widened(rule, Leaf(index, name, form, grad, before, _decoded(weights[index])))
+                idle[index] = is_no_gradient(grad) if unused is None else unused.get(name, False)
+                if idle[index] is True:
+                    updates[index] = jnp.zeros_like(grad)
+                else:
+                    members[rule].append(leaf)
+            for rule, own in members.items():
+                now = rule.now(state)
+                results = now.step(state.step - state.missed, now.rate(state), own)
+                for leaf, result in zip(own, results, strict=True):
+                    index = leaf.position
+                    updates[index], after = _narrowed(result, grads[index], leaf.moments, idle[index])
+                    for buffer, moment in after.items():
+                        columns[buffer][index] = moment
         trees = {buffer: structure.unflatten(column) for buffer, column in columns.items()}
         missed = state.missed + jnp.array(idle, jnp.int32)
         return structure.unflatten(updates), OptimizerState(optax.safe_increment(state.step), trees, missed)
@@ -240,10 +302,9 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _update_leaf(
-    name: str, rule: Rule, step: Callable[..., Any], grad: Any, moments: dict[str, Any], param: Any
-) -> tuple[Array, Moments]:
-    """Runs `step` in float32 or wider. The update has the gradient's dtype, as optax's wrappers expect."""
+def _widened(rule: Rule, leaf: Leaf) -> Leaf:
+    """Checks a leaf, and brings it to float32 or wider."""
+    _, name, _, grad, moments, param = leaf
     if missing := [buffer for buffer, moment in moments.items() if moment is None]:
         raise ValueError(
             f"{name}: got a gradient, but the optimizer's state holds no {missing[0]} for it. "
@@ -253,8 +314,17 @@ def _update_leaf(
         raise ValueError(f"{name}: weight decay needs the parameters. Call update(grads, state, params).")
     if param is not None and jnp.shape(param) != jnp.shape(grad):
         raise ValueError(f"{name}: expected a gradient of shape {jnp.shape(param)}, got {jnp.shape(grad)}.")
-    dtype = jnp.result_type(grad)
-    wide = jnp.asarray(grad, accumulator(dtype))
+    wide = jnp.asarray(grad, accumulator(jnp.result_type(grad)))
     param = None if param is None else jnp.asarray(param, wide.dtype)
-    update, new = step(-wide if rule.maximize else wide, moments, param)
-    return update.astype(dtype), {key: moment.astype(moments[key].dtype) for key, moment in new.items()}
+    return leaf._replace(grad=-wide if rule.maximize else wide, param=param)
+
+
+def _narrowed(
+    result: tuple[Array, Moments], grad: Array, before: Moments, idle: Any
+) -> tuple[Array, Moments]:
+    """A leaf's step, unless it is idle. The update has the gradient's dtype, as optax's wrappers expect."""
+    update, new = result
+    result = update.astype(jnp.result_type(grad)), {key: new[key].astype(before[key].dtype) for key in new}
+    if idle is False:
+        return result
+    return jax.tree.map(partial(jnp.where, idle), (jnp.zeros_like(grad), before), result)

@@ -41,12 +41,19 @@ def owner(path: KeyPath, names: Container[str]) -> str | None:
 
 
 def like_params(tree: Any, params: Tree, everywhere: Sharding | None) -> Any:
-    """A sharding for each leaf of an optimizer's state: its parameter's, if it has that shape."""
+    """A sharding for each leaf of an optimizer's state: its parameter's, along the dimensions that it has whole."""
     known = flatten(params)
 
     def place(path: KeyPath, leaf: Any) -> Sharding | None:
         param = known.get(owner(path, known) or "")
-        return (param is not None and param.shape == leaf.shape and sharding_of(param)) or everywhere
+        if param is None or param.shape == leaf.shape:
+            return sharding_of(param) or everywhere
+        if not isinstance(at := sharding_of(param), NamedSharding) or param.ndim != leaf.ndim:
+            return everywhere
+        dimensions = zip(at.spec, leaf.shape, param.shape, strict=False)
+        return at.update(
+            spec=PartitionSpec(*(axes if own == whole else None for axes, own, whole in dimensions))
+        )
 
     return jax.tree.map_with_path(place, tree)
 

@@ -80,7 +80,7 @@ class TrainState:
             state: The buffers, if the model has any.
             rng: A key, if the model draws random numbers.
             model: If given, its frozen parameters get no moments or average, and an optimizer that reads the shapes of
-                weights, such as Muon, gets those of a `Scan` or a parallel model layer by layer.
+                weights, such as Muon, learns which of them are stacked, fused or padded.
             ema: The decay of a moving average of the parameters, such as 0.999, which `run.ema` gives. It may
                 be a function of how many values the average has taken in.
         """
@@ -111,7 +111,7 @@ class TrainState:
             params = to_auto(run.params, mesh := explicit_mesh(run.params))
             with auto_context(mesh):
                 weights = fp8.dequantize(learned(params))
-                opt_state = joined({s.key: s.opt.init(view.seen(s.of(weights))) for s, view in views})
+                opt_state = joined({s.key: view.start(s.opt, s.of(weights)) for s, view in views})
                 average = None if ema is None else Average.of(learned(params), ema)
             # `jnp.array` copies. It also fixes a weak type, which would change in the first step.
             return jax.tree.map(

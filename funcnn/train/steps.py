@@ -100,7 +100,7 @@ def train_step(
 
         def updated() -> Any:
             slopes = grads if max_grad_norm is None else clipped(grads, metrics["grad_norm"], max_grad_norm)
-            params, opt_state = update(model, opt, run, learned, slopes, passes.used, metrics["loss"])
+            params, opt_state = update(model, opt, run, learned, slopes, passes.used, metrics["loss"], places)
             return params, opt_state, state, run.average and run.average.after(params, mine)
 
         params, opt_state, state, average = _only_if(

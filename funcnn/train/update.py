@@ -13,6 +13,7 @@ from jax.tree_util import GetAttrKey
 from funcnn import fp8
 from funcnn.core import Module
 from funcnn.core.paths import Tree, flatten, listing, nest
+from funcnn.core.slots import slots
 from funcnn.core.unused import no_gradient
 from funcnn.train.gradients import overlay
 from funcnn.train.objective import widen
@@ -56,6 +57,7 @@ def update(
     grads: Tree,
     used: Collection[str],
     loss: Array,
+    places: Any,
 ) -> tuple[Tree, Any]:
     """The new parameters and optimizer state. Leaves that are not in `used` stay as they are, with their moments.
 
@@ -69,7 +71,9 @@ def update(
     for share in shares:
         states[share.key] = share.state_in(run.opt_state)
         if jax.tree.leaves(own := share.of(grads)):
-            moved, states[share.key] = _update_share(model, share, run, share.of(learned), own, used, loss)
+            moved, states[share.key] = _update_share(
+                model, share, run, share.of(learned), own, used, loss, places
+            )
             params = overlay(params, moved)
     return params, joined(states)
 
@@ -82,10 +86,11 @@ def _update_share(
     grads: Tree,
     used: Collection[str],
     loss: Array,
+    places: Any,
 ) -> tuple[Tree, Any]:
     """One optimizer's new `learned` and its new state. It computes in float32 or wider."""
     before = share.state_in(run.opt_state)
-    view, known = _known_to(model, share.opt, before, share.of(run.params), learned)
+    view, known = _known_to(model, share.opt, before, share.of(run.params), learned, places)
     weights, slopes = flatten(jax.tree.map(widen, known)), flatten(grads)
     names = {key: name for name in weights for key in view.names(name)}
     idle: dict[str, Any] = {name: True for name in weights if name not in used}
@@ -98,7 +103,7 @@ def _update_share(
         slopes[name] = jax.tree.map(no_gradient, weights[name])
         weights[name] = jax.tree.map(partial(jnp.where, rests, 0), weights[name])
     seen, unused = view.seen(nest(weights)), {key: idle[name] for key, name in names.items() if name in idle}
-    updates, opt_state = optax.with_extra_args_support(share.opt).update(
+    updates, opt_state = view.told(share.opt).update(
         view.seen(nest(slopes)), before, seen, value=loss, unused=unused
     )
 
@@ -115,22 +120,20 @@ def _update_share(
 
 
 def _known_to(
-    model: Module, opt: optax.GradientTransformation, opt_state: Any, stored: Tree, learned: Tree
+    model: Module, opt: optax.GradientTransformation, opt_state: Any, stored: Tree, learned: Tree, places: Any
 ) -> tuple[View, Tree]:
     """How the optimizer sees the parameters, and the decoded ones that its state was made for."""
     some, every = fp8.dequantize(learned), fp8.dequantize(stored)
-    view = View.of(model, opt, some)
+    view = View.of(model, opt, some, places)
     for params in some, every:
-        if _outline(jax.eval_shape(lambda params: opt.init(view.seen(params)), params)) == _outline(
-            opt_state
-        ):
+        if _outline(jax.eval_shape(partial(view.start, opt), params)) == _outline(opt_state):
             return view, params
     cause = "the run's opt_state was made for another optimizer, or other frozen parameters."
-    if view.unfolded:
+    formed = [slot.name for slot in slots(model).values() if slot.is_param and slot.shape != slot.leaf.shape]
+    if formed and _outline(jax.eval_shape(partial(View().start, opt), every)) == _outline(opt_state):
         cause = (
             "this optimizer's step depends on the shape or the norm of each weight, but the run's opt_state was made "
-            f"for {listing((slot.name for slot in view.unfolded), 3)} as Scan or parallelize stores them. Given the "
-            "model, it gets each layer's weight, under its state-dict key."
+            f"without the model, for {listing(formed, 3)} as Scan or parallelize stores them."
         )
     raise ValueError(f"{cause} {_START_AGAIN}")
 

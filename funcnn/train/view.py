@@ -1,12 +1,13 @@
 """What an optimizer sees of a model's stored leaves.
 
 A `Scan` stacks its layers' weights, and tensor parallelism pads and folds some. An optimizer that treats all elements
-alike can work on those arrays. One that reads shapes or takes a norm of each weight, as Muon and LAMB do, gets them
-as a state dict holds them: one array for each layer.
+alike can work on those arrays, and so can those of `funcnn.optim`, which are told their forms. Any other that reads
+shapes or takes a norm of each weight, as LAMB does, gets them as a state dict holds them: one array for each layer.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,7 +21,8 @@ from funcnn.core import Module
 from funcnn.core.forms import Shape
 from funcnn.core.paths import Tree, flatten, nest
 from funcnn.core.slots import Slot, slots
-from funcnn.optim.transform import ELEMENTWISE
+from funcnn.optim.stored import Form, telling
+from funcnn.optim.transform import KNOWS_FORMS
 
 # Whether these appear depends on the number of dimensions, even in a formula that does not.
 _BY_RANK = ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "reduce_sum")
@@ -31,24 +33,32 @@ _Sources = frozenset[str]
 
 @dataclass(frozen=True)
 class View:
-    """Maps trees of decoded arrays, with None for frozen leaves. The optimizer sees `unfolded` layer by layer."""
+    """Maps trees of decoded arrays, with None for frozen leaves. The optimizer sees `unfolded` layer by layer.
+
+    `forms` has the form of each leaf that it sees. Without them, each is taken for one plain weight.
+    """
 
     unfolded: tuple[Slot, ...] = ()
+    forms: Mapping[str, Form] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Module, opt: optax.GradientTransformation, learned: Tree) -> "View":
+    def of(
+        cls, model: Module, opt: optax.GradientTransformation, learned: Tree, places: Any = None
+    ) -> "View":
         """The view in which `opt` moves `learned` as it would move the plain model's parameters."""
-        values = flatten(learned)
+        values, at = flatten(learned), flatten(places or {})
+        own = [slot for slot in slots(model).values() if slot.is_param and slot.name in values]
+        # The first array of an encoded leaf holds its values.
+        forms = {slot.name: Form.of(slot, *jax.tree.leaves(at.get(slot.name))[:1]) for slot in own}
         formed = tuple(
-            slot
-            for slot in slots(model).values()
-            if values.get(slot.name) is not None and slot.shape != slot.leaf.shape
+            slot for slot in own if values[slot.name] is not None and slot.shape != slot.leaf.shape
         )
-        if not formed or not _reads_shapes(opt, values, formed):
-            return cls()
-        view = cls(formed)
+        if not formed or not _reads_shapes(opt, values, forms, formed):
+            return cls((), forms)
+        layers = {key: Form(slot.leaf.shape) for slot in formed for key in cls(formed).names(slot.name)}
+        view = cls(formed, forms | layers)
         try:
-            jax.eval_shape(lambda learned: opt.init(view.seen(learned)), learned)
+            jax.eval_shape(partial(view.start, opt), learned)
         except ValueError as error:
             raise ValueError(
                 "this optimizer's step depends on the shape or the norm of each weight, so it gets each layer's "
@@ -56,6 +66,14 @@ class View:
                 "groups do not fit those keys: give masks and labels as functions of the parameters."
             ) from error
         return view
+
+    def told(self, opt: optax.GradientTransformation) -> optax.GradientTransformation:
+        """`opt`, for trees from `seen`. It takes extra arguments."""
+        return telling(opt, self.forms)
+
+    def start(self, opt: optax.GradientTransformation, params: Tree) -> Any:
+        """The first state of `opt`."""
+        return self.told(opt).init(self.seen(params))
 
     def seen(self, tree: Tree) -> Tree:
         """A tree like `params`, as the optimizer gets it. Abstract leaves keep what they can of their placement."""
@@ -92,37 +110,49 @@ def _one_layer(slot: Slot, leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(slot.leaf.shape, leaf.dtype, sharding=sharding)
 
 
-def _reads_shapes(opt: optax.GradientTransformation, values: Tree, formed: tuple[Slot, ...]) -> bool:
+def _reads_shapes(
+    opt: optax.GradientTransformation, values: Tree, forms: Mapping[str, Form], formed: tuple[Slot, ...]
+) -> bool:
     """Whether `opt` runs other operations on one plain layer than on the stored leaves, or mixes a leaf's layers."""
 
-    def read(shapes: Mapping[str, Shape]) -> _Reading:
+    def read(plain: Mapping[str, Form]) -> tuple[_Reading, Any]:
+        # Leaves that were computed as one batch would all seem to come from each other.
+        apart = {name: replace(form, place=None, apart=name) for name, form in {**forms, **plain}.items()}
+        told = telling(opt, apart)
         params = {
-            name: None if leaf is None else jax.ShapeDtypeStruct(shapes.get(name, leaf.shape), leaf.dtype)
+            name: None if leaf is None else jax.ShapeDtypeStruct(apart[name].stored, leaf.dtype)
             for name, leaf in values.items()
         }
 
         def update(params: Tree, grads: Tree) -> Any:
-            extended = optax.with_extra_args_support(opt)
-            updates, _ = extended.update(
-                nest(grads), opt.init(nest(params)), nest(params), value=0.0, unused={}
+            updates, state = told.update(
+                nest(grads), told.init(nest(params)), nest(params), value=0.0, unused={}
             )
-            return jax.tree.map(lambda update, param: update.reshape(param.shape), flatten(updates), params)
+            return jax.tree.map(
+                lambda update, param: update.reshape(param.shape), flatten(updates), params
+            ), state
 
         reading = _Reading({slot.name: slot for slot in formed})
         names = [frozenset([name]) for name in sorted(params) if params[name] is not None]
-        reading.follow(jax.make_jaxpr(update)(params, params).jaxpr, names + names)
-        return reading
+        traced, (_, state) = jax.make_jaxpr(update, return_shape=True)(params, params)
+        reading.follow(traced.jaxpr, names + names)
+        # The state shows where labels sent each leaf, even among optimizers whose operations are not noted.
+        return reading, jax.tree.structure(state)
 
     try:
-        stored, plain = read({}), read({slot.name: slot.leaf.shape or (1,) for slot in formed})
+        plain, plain_state = read({slot.name: Form(slot.leaf.shape or (1,)) for slot in formed})
     except (TypeError, ValueError):
         return False  # Its masks, labels or factors, such as a rate for each layer, were made for the stored arrays.
-    return stored.mixes or stored.formula != plain.formula
+    try:
+        stored, state = read({})
+    except (TypeError, ValueError):
+        return True
+    return stored.mixes or stored.formula != plain.formula or state != plain_state
 
 
 @dataclass
 class _Reading:
-    """What an optimizer's program does, apart from the parts that are known to treat all elements alike.
+    """What an optimizer's program does, apart from the parts that are known to suit stored leaves.
 
     Attributes:
         formula: Each operation, with its constants and the leaves that it works on.
@@ -142,7 +172,7 @@ class _Reading:
             return frozenset() if isinstance(atom, Literal) else sources.get(atom, frozenset())
 
         for eqn in jaxpr.eqns:
-            is_known = known or ELEMENTWISE in str(eqn.source_info.name_stack)
+            is_known = known or KNOWS_FORMS in str(eqn.source_info.name_stack)
             inputs = list(map(of, eqn.invars))
             if bodies := list(jaxprs_in_params(eqn.params)):
                 found = [self.follow(body, inputs, is_known) for body in bodies]

@@ -13,6 +13,8 @@ OPTIMIZERS = [
     ("SGD", {"momentum": 0.9, "dampening": 0.3}),
     ("Adam", {"weight_decay": 0.1}),
     ("AdamW", {"amsgrad": True}),
+    ("NAdam", {}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
 ]
 
 
@@ -74,7 +76,7 @@ def test_steps_in_one_library_and_then_the_other_equal_ten_in_either(name, optio
     [
         ("Adam", {"amsgrad": True}, fn.optim.adam(), r"0\.weight: PyTorch's Adam keeps .*max_exp_avg_sq"),
         ("SGD", {}, fn.optim.adam(), "same options"),
-        ("Adagrad", {}, fn.optim.adam(), "SGD, Adam or AdamW"),
+        ("Adamax", {}, fn.optim.adam(), "one of torch.optim's SGD, AdamW"),
         ("Adam", {}, optax.adam(0.1), "from fn.optim"),
     ],
 )
@@ -115,3 +117,52 @@ def test_a_scheduled_sgd_needs_its_step():
     with pytest.raises(ValueError, match="last_epoch"):
         fn.interop.optimizer_from_torch(MODEL, like, module, optimizer)
     assert fn.interop.optimizer_from_torch(MODEL, like, module, optimizer, step=7).step == 7
+
+
+def test_several_optimizers_move_one_at_a_time_between_stored_forms():
+    nn, mesh = torch.nn, fn.sharding.mesh(model=2)
+
+    def net(nn, repeat):
+        return nn.Sequential(
+            nn.Linear(4, 6), nn.Linear(6, 4), repeat(lambda: nn.Linear(4, 4)), nn.Linear(4, 3)
+        )
+
+    def torch_pair():
+        torch.manual_seed(0)
+        module = net(nn, lambda make: nn.Sequential(make(), make()))
+        factored = torch.optim.Adafactor(module[2:].parameters(), 0.05)
+        first, second = module[0], module[1]
+        muon = torch.optim.Muon([first.weight, second.weight], 0.05)
+        return module, [factored, muon, torch.optim.RMSprop([first.bias, second.bias], 0.05, centered=True)]
+
+    def advance(module, optimizers):
+        module.zero_grad()
+        (module(torch.tensor(X)) - 1).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        return module.state_dict()
+
+    styles = {"0": ("column", (4, 2)), "2.*": ("column", 2), "3": "vocab"}
+    model = fn.sharding.parallelize(net(fn, lambda make: fn.Scan(make(), 2)), mesh, styles)
+    opt = {
+        "[23].*": fn.optim.adafactor(0.05),
+        "*": fn.optim.muon(0.05, rest=fn.optim.rmsprop(0.05, centered=True)),
+    }
+    module, optimizers = torch_pair()
+    run = fn.TrainState.create(
+        fn.checkpoint.load_state_dict(model, advance(module, optimizers))[0], opt, model=model
+    )
+    moments = run.opt_state
+    for optimizer in optimizers:
+        moments = fn.interop.optimizer_from_torch(model, moments, module, optimizer)
+    step = fn.train_step(model, lambda model, x: ((model(x) - 1) ** 2).mean(), opt)
+    run, _ = step(dataclasses.replace(run, opt_state=moments), X)
+
+    other, fresh = torch_pair()
+    other.load_state_dict(
+        {k: torch.tensor(np.array(v)) for k, v in fn.checkpoint.state_dict(model, run.params).items()}
+    )
+    for optimizer in fresh:
+        fn.interop.optimizer_to_torch(model, run.opt_state, other, optimizer)
+    advance(module, optimizers)
+    torch.testing.assert_close(advance(other, fresh), advance(module, optimizers))
