@@ -20,6 +20,7 @@ from funcnn.core.tracing import carried_out
 
 _ERRORS = {error.__name__: error for error in (IndexError, ValueError)}
 _explaining = jax.make_user_context(False)
+_in_step = jax.make_user_context(False)
 # Each list belongs to one trace, so it never takes a value from another thread or from an inner program.
 _watchers: dict[int, tuple[Any, list[Array]]] = {}
 
@@ -47,13 +48,28 @@ def check_values(values: Any, wrong: Any, error: type[IndexError | ValueError], 
                 failures.append(carried_out(wrong.any(), trace))
 
 
+def stop_unless(valid: Array, message: str) -> None:
+    """Makes a compiled program fail, for results that have no NaN to show a failed check. A step reports it instead.
+
+    The program then holds a call to the host, which it makes only to fail.
+    """
+
+    def stop(valid: Any) -> None:
+        if not valid:  # Under `vmap` both branches run.
+            raise ValueError(message)
+
+    if isinstance(valid, jax.core.Tracer) and not (_in_step.value or _explaining.value):
+        jax.lax.cond(valid, lambda: None, lambda: jax.debug.callback(stop, valid))
+
+
 @contextlib.contextmanager
 def watching() -> Iterator[list[Array]]:
     """Gives a list that gets a boolean for each check in the present trace: whether it failed."""
     failures: list[Array] = []
     _watchers[id(failures)] = (get_opaque_trace_state(), failures)
     try:
-        yield failures
+        with _in_step(True):
+            yield failures
     finally:
         del _watchers[id(failures)]
 

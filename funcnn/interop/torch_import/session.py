@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from funcnn import layers
 from funcnn.core import Module, Wrapper
-from funcnn.core.checks import check_values
+from funcnn.core.checks import check_values, stop_unless
 from funcnn.core.leaves import Leaf
 from funcnn.core.module import scope_of
 from funcnn.core.node import altered, attributes
@@ -65,10 +65,16 @@ def _run(model: Imported, function: Callable[..., Any], args: Any, kwargs: Any, 
     def note(attributes: Any) -> None:
         scope.frame.leftovers.update(leftovers.taken(attributes, entry))
 
+    narrowed = False
+
     def once(session: StandIns) -> Any:
+        nonlocal narrowed
         positional, keywords = to_torch((args, kwargs))
         with uncaught():
-            result = to_jax(function(session.root.stand_in, *positional, **keywords))
+            output = function(session.root.stand_in, *positional, **keywords)
+            before = call.valid.read()
+            result = to_jax(output)
+            narrowed = narrowed or call.valid.read() is not before
         session.check_parameters()
         session.store(session.root)
         return result
@@ -82,12 +88,21 @@ def _run(model: Imported, function: Callable[..., Any], args: Any, kwargs: Any, 
     check_values(
         valid, ~valid, ValueError, "a check of values in the imported module gave {}. Run it without jit."
     )
+    if narrowed or not any(map(_is_inexact, jax.tree.leaves(result))):
+        stop_unless(
+            valid,
+            "an integer of the imported module does not fit in int32, or another check of its values failed. "
+            "Run it without jit to see which.",
+        )
     return jax.tree.map(partial(_poisoned, valid), result)
 
 
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
 def _poisoned(valid: Any, value: Any) -> Any:
-    inexact = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.inexact)
-    return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype) if inexact else value
+    return value * jnp.where(valid, 1, jnp.nan).astype(value.dtype) if _is_inexact(value) else value
 
 
 def _autocast(dtype: Any) -> Any:
