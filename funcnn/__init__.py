@@ -1,7 +1,10 @@
 """PyTorch's layers, numbers and checkpoints, as pure JAX functions."""
 
+import sys as _sys
+
 from funcnn import checkpoint, fp8, functional, init, interop, models, optim, sharding
 from funcnn.core import Buffer, Module, Param, autocast, eval_mode, freeze, replace
+from funcnn.core.spellings import explain_missing as _explain_missing
 from funcnn.kernels.cpu.configure import configure_cpu
 from funcnn.layers import (
     CELU,
@@ -84,6 +87,8 @@ from funcnn.layers import (
     MultiheadAttention,
     NLLLoss,
     PairwiseDistance,
+    ParameterDict,
+    ParameterList,
     PixelShuffle,
     PixelUnshuffle,
     PReLU,
@@ -111,6 +116,7 @@ from funcnn.layers import (
     Softplus,
     Softshrink,
     Softsign,
+    StochasticDepth,
     Tanh,
     Tanhshrink,
     Threshold,
@@ -224,6 +230,8 @@ __all__ = [
     "PReLU",
     "PairwiseDistance",
     "Param",
+    "ParameterDict",
+    "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
     "RMSNorm",
@@ -250,6 +258,7 @@ __all__ = [
     "Softplus",
     "Softshrink",
     "Softsign",
+    "StochasticDepth",
     "Tanh",
     "Tanhshrink",
     "Threshold",
@@ -292,3 +301,5 @@ __all__ = [
     "weight_norm",
     "with_router_logits",
 ]
+
+_explain_missing(_sys.modules[__name__], functional, init, optim)

@@ -18,8 +18,10 @@ from jax.typing import DTypeLike
 from funcnn.core.forms import Shape
 from funcnn.core.leaves import Initializer, Leaf
 from funcnn.core.precision import accumulator
+from funcnn.core.spellings import NEW_INIT
 
 __all__ = [
+    "calculate_gain",
     "constant",
     "fan_in_uniform",
     "kaiming_normal",
@@ -128,7 +130,7 @@ def _maker(function: Callable[_P, Initializer]) -> Callable[_P, Initializer]:
         if isinstance(first, Leaf) or (function.__name__ != "constant" and np.ndim(first)):
             raise TypeError(
                 f"fn.init.{function.__name__} takes no weight: it makes an initialiser and changes nothing. Write "
-                f"layer = layer.with_(weight=layer.weight.with_(init=fn.init.{function.__name__}(...)))."
+                f"{NEW_INIT.format(f'{function.__name__}(...)')}."
             )
         return function(*args, **kwargs)
 
@@ -193,15 +195,21 @@ def kaiming_normal(a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "le
     return _kaiming("normal", a, mode, nonlinearity)
 
 
-def _kaiming(kind: _Kind, slope: float, mode: str, nonlinearity: str) -> Initializer:
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The `gain` that suits a nonlinearity. `param` is the slope of a leaky ReLU, by default 0.01."""
+    slope = 0.01 if param is None else param
     gains = {"leaky_relu": math.sqrt(2 / (1 + slope**2)), "relu": math.sqrt(2), "tanh": 5 / 3, "selu": 3 / 4}
     convolutions = [f"conv{family}{rank}d" for family in ("", "_transpose") for rank in (1, 2, 3)]
     gains |= dict.fromkeys(["linear", "sigmoid", *convolutions], 1.0)
-    if mode not in ("fan_in", "fan_out"):
-        raise ValueError(f"expected mode 'fan_in' or 'fan_out', got {mode!r}.")
     if nonlinearity not in gains:
         raise ValueError(f"expected a nonlinearity among {', '.join(gains)}, got {nonlinearity!r}.")
-    return _ByFan(kind, gains[nonlinearity], mode)
+    return gains[nonlinearity]
+
+
+def _kaiming(kind: _Kind, slope: float, mode: str, nonlinearity: str) -> Initializer:
+    if mode not in ("fan_in", "fan_out"):
+        raise ValueError(f"expected mode 'fan_in' or 'fan_out', got {mode!r}.")
+    return _ByFan(kind, calculate_gain(nonlinearity, slope), mode)
 
 
 @_maker

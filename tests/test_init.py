@@ -64,3 +64,11 @@ def test_a_narrow_truncated_normal_has_no_outlier_at_its_bound():
 def test_an_initialiser_called_on_a_weight_raises(name):
     with pytest.raises(TypeError, match=r"takes no weight|shape"):
         getattr(fn.init, name)(fn.Linear(4, 4).weight)
+
+
+@pytest.mark.parametrize(
+    "arguments", [("relu",), ("tanh",), ("conv2d",), ("leaky_relu",), ("leaky_relu", 0.2)]
+)
+def test_calculate_gain_is_pytorchs(arguments):
+    expected = pytest.importorskip("torch").nn.init.calculate_gain(*arguments)
+    assert fn.init.calculate_gain(*arguments) == pytest.approx(expected)

@@ -266,4 +266,9 @@ def save(
         aliases: Whether a tied weight is written under each of its keys, as PyTorch's strict loading needs,
             or only under the first, as transformers writes it.
     """
+    if _target(path).suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise ValueError(
+            f"save writes safetensors, which torch.load cannot open under the name {_target(path).name!r}. End the "
+            "name in .safetensors, and in PyTorch read it with safetensors.torch.load_file."
+        )
     write_weights(_target(path), plan_tensors(model, params, state, rename, aliases), max_shard_size)

@@ -1,8 +1,9 @@
 """From a state dict, a file or the Hub to `params` and `state`."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,6 +21,11 @@ from funcnn.core.forms import Encoded, Shape
 from funcnn.core.initialize import check_key, draw
 from funcnn.core.paths import Tree, flatten, listing, nest
 from funcnn.core.slots import Placer, Slot, check_placer, slots
+
+_ADVICE = (
+    "To start such a layer afresh, pass its keys as ignore=, with like= or rng=.",
+    "rename= changes keys, ignore= skips them, and strict=False loads the rest.",
+)
 
 
 def _like_leaves(model: Module, like: Any) -> dict[str, Any]:
@@ -85,10 +91,21 @@ def _check_report(report: Report, strict: bool) -> None:
     if report.mismatched or (report and strict):
         error = ValueError(str(report))
         if report.mismatched:
-            error.add_note("To start such a layer afresh, pass its keys as ignore=, with like= or rng=.")
+            error.add_note(_ADVICE[0])
         if report.missing or report.unexpected:
-            error.add_note("rename= changes keys, ignore= skips them, and strict=False loads the rest.")
+            error.add_note(_ADVICE[1])
         raise error
+
+
+@contextlib.contextmanager
+def advising(advice: str) -> Iterator[None]:
+    """For a caller of `load_state_dict` that lacks its arguments: what to say instead, when keys do not fit."""
+    try:
+        yield
+    except ValueError as error:
+        if set(_ADVICE) & set(getattr(error, "__notes__", ())):
+            error.__notes__ = [advice]
+        raise
 
 
 def load_state_dict(

@@ -29,7 +29,8 @@ def adopt(label: str, value: Any) -> Any:
         if isinstance(item, Node | Leaf):
             raise TypeError(
                 f"{label} hides a {type(item).__name__} inside a {type(value).__name__}. Assign each Param and "
-                "Buffer to its own attribute, and keep modules in a list, tuple or dict that holds only modules."
+                "Buffer to its own attribute, or use fn.ParameterList or fn.ParameterDict. Keep modules in a "
+                "list, tuple or dict that holds only modules."
             )
         if isinstance(item, Parametrized):
             item.refuse(f"tie {label} to")
@@ -41,7 +42,7 @@ def adopt(label: str, value: Any) -> Any:
         if _is_foreign_layer(item):
             raise TypeError(
                 f"{label} holds a {type(item).__module__}.{type(item).__name__}, whose weights funcnn would never "
-                "train or save. Use funcnn's layer, or fn.interop.from_flax for a Flax one."
+                "train or save. Use funcnn's layer, or convert it with fn.interop.from_torch or from_flax."
             )
         if isinstance(item, Iterator):
             raise TypeError(f"{label} holds an iterator, which can be read only once. Make it a list.")

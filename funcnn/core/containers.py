@@ -1,11 +1,13 @@
-"""Modules that hold other modules: by position, by key, or without a path segment."""
+"""Modules that hold other modules, or parameters: by position, by key, or without a path segment."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import FrozenInstanceError
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from funcnn.core.adoption import as_container
+from funcnn.core.leaves import Param, Parametrized
 from funcnn.core.module import Module
 from funcnn.core.node import altered, attributes
 from funcnn.core.paths import Path, suggestion
@@ -14,28 +16,37 @@ from funcnn.core.paths import Path, suggestion
 class Container(Module):
     """Named members. As in PyTorch it can grow after `__init__`, but only until it joins a model or is used."""
 
+    _kind: ClassVar[Any] = Module
+
     def __init__(self) -> None:
         vars(self)["_fn_growing"] = True
 
     def _members(self) -> list[str]:
-        """Members are the submodules and gaps. A subclass may keep settings beside them."""
+        """Members are the submodules, or parameters, and gaps. A subclass may keep settings beside them."""
         return [
             name
             for name, value in attributes(self).items()
-            if isinstance(value, Module) or (value is None and name.isdigit())
+            if isinstance(value, self._kind) or (value is None and name.isdigit())
         ]
 
     def _add(self, name: str, module: Any) -> None:
         kind = type(self).__name__
         if not {"_fn_growing", "_fn_building"} & vars(self).keys():
-            raise FrozenInstanceError(f"this {kind} is in use and frozen. Build a new one from its modules.")
+            raise FrozenInstanceError(f"this {kind} is in use and frozen. Build a new one from its members.")
         if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
             raise ValueError(
                 f"{kind} cannot use the key {name!r}: a key is a string without dots that names no method."
             )
         module = self._fn_adopt(name, module)
-        if module is not None and not isinstance(module, Module):
-            raise TypeError(f"{kind} holds funcnn modules, got {module!r} at {name!r}. Wrap it in a Module.")
+        if module is not None and not isinstance(module, self._kind):
+            if self._kind is not Module:
+                raise TypeError(f"{kind} holds fn.Params, got a {type(module).__name__} at {name!r}.")
+            fix = (
+                "Use a ParameterList or ParameterDict" if isinstance(module, Param) else "Wrap it in a Module"
+            )
+            if isinstance(module, type):
+                fix = f"Call the class: {module.__name__}(...)"
+            raise TypeError(f"{kind} holds funcnn modules, got {module!r} at {name!r}. {fix}.")
         vars(self)[name] = module
 
     def __len__(self) -> int:
@@ -45,8 +56,8 @@ class Container(Module):
 class Indexed(Container):
     """Members by position."""
 
-    def append(self, module: Module | None) -> Self:
-        """Adds a module at the end, while the model is being built."""
+    def append(self, module: Module | Param | None) -> Self:
+        """Adds a member at the end, while the model is being built."""
         name = str(len(self))
         if name in vars(self):
             raise ValueError(
@@ -56,8 +67,8 @@ class Indexed(Container):
         self._add(name, module)
         return self
 
-    def extend(self, modules: Iterable[Module | None]) -> Self:
-        """Adds modules at the end, while the model is being built."""
+    def extend(self, modules: Iterable[Module | Param | None]) -> Self:
+        """Adds members at the end, while the model is being built."""
         for module in list(modules):
             self.append(module)
         return self
@@ -87,42 +98,85 @@ class ModuleList(Indexed):
         self.extend(modules or ())
 
 
-class ModuleDict(Container):
+class ParameterList(Indexed):
+    """`Param`s under the keys "0", "1" and so on. In `forward` it yields their arrays."""
+
+    _kind = Param | Parametrized
+
+    def __init__(self, values: Iterable[Param | None] | None = None) -> None:
+        super().__init__()
+        self.extend(() if values is None else values)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        values = [getattr(self, name) for name in self._members()[index]]
+        return values if "_fn_scope" in vars(self) else ParameterList(values)
+
+
+class Keyed(Container):
+    """Members by name."""
+
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Adds members, while the model is being built."""
+        for name, member in dict(modules).items():
+            self[name] = member
+
+    def keys(self) -> list[str]:
+        """The names."""
+        return [name for name, value in attributes(self).items() if isinstance(value, self._kind | None)]
+
+    _members = keys
+
+    def values(self) -> list[Any]:
+        """The members."""
+        return [getattr(self, name) for name in self]
+
+    def items(self) -> list[tuple[str, Any]]:
+        """The (name, member) pairs."""
+        return [(name, getattr(self, name)) for name in self]
+
+    def __setitem__(self, name: str, member: Module | Param | None) -> None:
+        self._add(name, member)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            what = "module" if self._kind is Module else "parameter"
+            raise KeyError(f"no {what} is named {name!r}.{suggestion(str(name), self)}")
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+
+class ModuleDict(Keyed):
     """Modules by name, in insertion order. A dict assigned in `__init__` becomes one."""
 
     def __init__(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
         super().__init__()
         self.update(modules or {})
 
-    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
-        """Adds modules, while the model is being built."""
-        for name, module in dict(modules).items():
-            self[name] = module
 
-    def keys(self) -> list[str]:
-        """The names."""
-        return [name for name, value in attributes(self).items() if isinstance(value, Module | None)]
+class ParameterDict(Keyed):
+    """`Param`s by name. In `forward` it gives their arrays.
 
-    _members = keys
+    As in PyTorch, a plain dict is added in the order of its sorted keys, and anything else in its own order.
+    """
 
-    def values(self) -> list[Any]:
-        """The modules."""
-        return [getattr(self, name) for name in self]
+    _kind = Param | Parametrized
 
-    def items(self) -> list[tuple[str, Any]]:
-        """The (name, module) pairs."""
-        return [(name, getattr(self, name)) for name in self]
+    def __init__(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
+        super().__init__()
+        self.update(parameters or {})
 
-    def __setitem__(self, name: str, module: Module | None) -> None:
-        self._add(name, module)
+    def update(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Adds parameters, while the model is being built."""
+        is_plain = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
+        super().update(sorted(dict(parameters).items()) if is_plain else parameters)
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(f"no module is named {name!r}.{suggestion(str(name), self)}")
-        return getattr(self, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
+    def get(self, key: str, default: Any = None) -> Any:
+        """The parameter `key`, or `default` if there is none."""
+        return getattr(self, key) if key in self else default
 
 
 @as_container.register

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from funcnn.core.forms import Encoded, Encoding, Layout, Shape
 from funcnn.core.paths import suggestion
 from funcnn.core.placement import Portable
+from funcnn.core.spellings import OF_LEAVES
 from funcnn.core.structure import fingerprint
 
 Initializer = Callable[[Array, Shape, Any], Array]
@@ -79,7 +80,26 @@ class Leaf(_Base):
         return array if self.layout is None else self.layout.unpack(array, self.shape)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        raise FrozenInstanceError(f"a {type(self).__name__} is frozen. Use .with_({name}=...) for a copy.")
+        fix = f"Use .with_({name}=...) for a copy." if name in vars(self) else OF_LEAVES.get(name, "")
+        raise FrozenInstanceError(f"a {type(self).__name__} is frozen. {fix}")
+
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            if len(args) == 1 and "init" not in kwargs:
+                raise TypeError(
+                    f"{cls.__name__} takes a shape and an initialiser, not values: write "
+                    f"fn.{cls.__name__}((3, 4), fn.init.ones), or give any function (rng, shape, dtype) -> array."
+                )
+            if "requires_grad" in kwargs:
+                raise TypeError(
+                    f"{cls.__name__} takes no requires_grad. Write fn.Param(..., trainable=False)."
+                )
+            return super().__new__(cls)
+
+        def __getattr__(self, name: str) -> Any:
+            fix = OF_LEAVES.get(name, "")
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {fix}".strip())
 
     def __copy__(self) -> Self:
         return self.with_()

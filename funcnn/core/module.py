@@ -26,22 +26,12 @@ from funcnn.core.placement import copied, placing_gradient
 from funcnn.core.precision import autocast_dtype, model_precision
 from funcnn.core.scope import Frame, Keys, Scope, gather
 from funcnn.core.slots import Placer, Slot, entries, slots
+from funcnn.core.spellings import OF_MODULES, explaining_tensor_code
 from funcnn.core.split import inferred, keep_batch_split, splitting
 from funcnn.core.unused import Report, marking_unused
 
 M = TypeVar("M", bound="Module")
 Method = str | Callable[..., Any]
-
-# What to write in place of the methods of `torch.nn.Module` that a port most often still calls.
-_COUNTERPARTS = {
-    ("register_buffer",): "Assign self.name = fn.Buffer(shape, init).",
-    ("register_parameter",): "Assign self.name = fn.Param(shape, init), or None.",
-    ("buffers", "named_buffers"): "model.init(key) and model.init_state() make the arrays.",
-    ("state_dict", "load_state_dict"): "Use the function of that name in fn.checkpoint.",
-    ("train", "eval"): "The mode belongs to a call: pass train= to apply or apply_with_state.",
-    ("to", "cuda", "cpu", "half"): "A model holds no arrays: pass sharding= or dtype= to model.init.",
-    ("modules", "named_modules", "children"): "fn.replace visits modules and changes them.",
-}
 
 
 class Module(Node):
@@ -63,7 +53,7 @@ class Module(Node):
             try:
                 value = object.__getattribute__(self, name)
             except AttributeError:
-                for fix in (fix for names, fix in _COUNTERPARTS.items() if name in names):
+                if fix := OF_MODULES.get(name):
                     raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {fix}") from None
                 raise
             scope = object.__getattribute__(self, "__dict__").get("_fn_scope")
@@ -286,7 +276,11 @@ def run(
         unbound = altered(model, {})
         vars(unbound).pop("_fn_scope", None)
         bound = bind(unbound, Scope(frame, Keys(rng), bool(train)))
-        with model_precision(frame.values, model._fn_mode.autocast), splitting(split):
+        with (
+            model_precision(frame.values, model._fn_mode.autocast),
+            splitting(split),
+            explaining_tensor_code(),
+        ):
             entry = functools.partial(method, bound) if callable(method) else bound._fn_entry(method)
             output = entry(*map(copied, inputs[0]), **{name: copied(x) for name, x in inputs[1].items()})
         return output, frame.effects.written

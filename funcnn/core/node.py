@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from funcnn.core.leaves import Buffer, Leaf, Param, Parametrized
 from funcnn.core.paths import Path, suggestion
+from funcnn.core.spellings import OF_MODULES, refuse_dropped
 from funcnn.core.split import Roles
 from funcnn.core.structure import fingerprint
 
@@ -31,21 +32,6 @@ class Mode(NamedTuple):
     roles: Roles | None = None
 
 
-# PyTorch's constructor arguments that no layer has.
-_DROPPED = {
-    "inplace": "JAX arrays never change, and jax.jit reuses their memory by itself. Leave it out.",
-    "device": "a model holds no arrays. Leave it out, and place the arrays with init(..., sharding=...).",
-}
-
-
-def _refuse_dropped(cls: type, kwargs: dict[str, Any]) -> None:
-    for name in _DROPPED.keys() & kwargs.keys():
-        try:
-            inspect.signature(cls).bind_partial(**{name: kwargs[name]})
-        except TypeError:
-            raise TypeError(f"{cls.__name__} takes no {name}: {_DROPPED[name]}") from None
-
-
 class _Freezing(ABCMeta):
     """Freezes an instance when its outermost `__init__` returns."""
 
@@ -53,7 +39,7 @@ class _Freezing(ABCMeta):
     if not TYPE_CHECKING:
 
         def __call__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-            _refuse_dropped(cls, kwargs)
+            refuse_dropped(cls, args, kwargs)
             node: Any = object.__new__(cls)
             vars(node)["_fn_building"] = True
             node.__init__(*args, **kwargs)
@@ -117,11 +103,12 @@ class Node(metaclass=_Freezing):
 
     def _fn_check_open(self, name: str) -> None:
         if "_fn_building" not in vars(self):
-            fix = (
-                "Declare a Buffer and call self.update_buffers(...), or return the value."
-                if "_fn_scope" in vars(self)
-                else f"Use module.with_({name}=...) or fn.replace for a changed copy."
-            )
+            if "_fn_scope" in vars(self):
+                fix = "Declare a Buffer and call self.update_buffers(...), or return the value."
+            elif name in attributes(self):
+                fix = f"Use module.with_({name}=...) or fn.replace for a changed copy."
+            else:
+                fix = OF_MODULES["train"] if name == "training" else "Assign it in __init__."
             raise FrozenInstanceError(
                 f"cannot change {type(self).__name__}.{name}: modules are frozen. {fix}"
             )

@@ -1,5 +1,6 @@
 """What one `apply` call knows: its arrays, its random keys, and what it has written so far."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -107,7 +108,10 @@ class Scope:
     def next_key(self) -> Array:
         self._check_layer()
         if self.keys.root is None:
-            raise ValueError("a random key is needed. Pass rng=, such as jax.random.key(0).")
+            raise ValueError(
+                "a random key is needed. Pass rng= to apply, or for a step to TrainState.create, such as "
+                "jax.random.key(0)."
+            )
         if not only_derivatives_since(self.keys.trace):
             raise RuntimeError(
                 f"a random key was drawn {_INSIDE}, where every iteration would get the same one. Split "
@@ -147,7 +151,11 @@ def checked_leaves(model: Node, tree: Any, label: str) -> dict[str, Any]:
     """Checks `params` or `state`, as `label` says, against the model, and returns its leaves by name."""
     if not isinstance(tree, Mapping):
         source = "model.init(key)" if label == "params" else "model.init_state()"
-        raise TypeError(f"{label} must be the dict that {source} returns, got {type(tree).__name__}.")
+        visits = " To apply a function to modules, as PyTorch's apply does, use fn.replace."
+        raise TypeError(
+            f"{label} must be the dict that {source} returns, got {type(tree).__name__}."
+            + (visits if inspect.isroutine(tree) else "")
+        )
     values = flatten(tree)
     wanted = {slot.name: slot for slot in slots(model).values() if slot.is_param == (label == "params")}
     if values.keys() != wanted.keys():
@@ -157,7 +165,11 @@ def checked_leaves(model: Node, tree: Any, label: str) -> dict[str, Any]:
             f"{label} does not fit this {type(model).__name__}."
             + (f" Missing: {listing(missing)}." if missing else "")
             + (f" Unexpected: {listing(extra)}.{suggestion(extra[0], missing)}" if extra else "")
-            + " After changing a model, model.init(key, reuse=params) and model.init_state() make its trees."
+            + (
+                " After changing a model, model.init(key, reuse=params) and model.init_state() make its trees."
+                if values or label == "params"
+                else " model.init_state() makes it, and a run takes it in TrainState.create(..., state=state)."
+            )
         )
     for name, value in values.items():
         wanted[name].check(value, label)

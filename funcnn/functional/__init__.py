@@ -1,6 +1,7 @@
 """The maths, as pure functions of arrays under `torch.nn.functional`'s names."""
 
 from funcnn.core import explicit as _explicit
+from funcnn.core import spellings as _spellings
 from funcnn.functional.activation import (
     celu,
     elu,
@@ -47,6 +48,7 @@ from funcnn.functional.dropout import (
     dropout2d,
     dropout3d,
     feature_alpha_dropout,
+    stochastic_depth,
 )
 from funcnn.functional.embedding import embedding
 from funcnn.functional.linear import linear
@@ -87,6 +89,7 @@ from funcnn.functional.recurrent import gru, gru_cell, lstm, lstm_cell, rnn, rnn
 from funcnn.functional.resize import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 from funcnn.functional.rotary import rotary_embedding, rotary_frequencies
 from funcnn.functional.routing import load_balancing_loss
+from funcnn.functional.sequences import pad_sequence, unpad_sequence
 from funcnn.functional.shape import flatten, unflatten
 from funcnn.functional.vectors import cosine_similarity, normalize, one_hot, pairwise_distance
 
@@ -156,6 +159,7 @@ __all__ = [
     "normalize",
     "one_hot",
     "pad",
+    "pad_sequence",
     "pairwise_distance",
     "pixel_shuffle",
     "pixel_unshuffle",
@@ -178,13 +182,15 @@ __all__ = [
     "softplus",
     "softshrink",
     "softsign",
+    "stochastic_depth",
     "tanh",
     "tanhshrink",
     "threshold",
     "unflatten",
+    "unpad_sequence",
 ]
 
 # Any of these may be called outside a model, on Explicit mesh axes. Attention reads its split from them itself.
 for _name in set(__all__) - {"scaled_dot_product_attention"}:
-    globals()[_name] = _explicit.on_auto_axes(globals()[_name], like_input=True)
+    globals()[_name] = _spellings.without_inplace(_explicit.on_auto_axes(globals()[_name], like_input=True))
     globals()[_name].__module__ = __name__  # where pickle looks for it

@@ -40,11 +40,11 @@ def integers(value: Any, name: str, repeat: int = 1) -> tuple[int, ...]:
         raise TypeError(f"expected {name} to be an integer or a sequence of them, got {value!r}.") from None
 
 
-def required_rng(rng: Array | None, function: str) -> Array:
-    """Returns `rng`, and raises if it is missing."""
+def required_rng(rng: Array | None, function: str, off: str = "training=False") -> Array:
+    """Returns `rng`, and raises if it is missing. `off` is the argument with which `function` draws nothing."""
     if rng is None:
         raise ValueError(
             f"{function} draws random numbers in training, but got no key. "
-            "Pass rng=self.next_rng() inside forward, or training=False."
+            f"Pass rng=self.next_rng() inside forward, or {off}."
         )
     return rng

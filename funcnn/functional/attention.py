@@ -71,7 +71,7 @@ def scaled_dot_product_attention(
         window = None
     limits = None if window is None else int(window), None if softcap is None else float(softcap)
     settings = Settings(float(scale), bool(is_causal), float(dropout_p), bool(enable_gqa), *limits)  # type: ignore[arg-type]
-    rng = required_rng(rng, "attention with dropout_p") if dropout_p else None
+    rng = required_rng(rng, "attention with dropout_p", "dropout_p=0") if dropout_p else None
     return split_attention(q, k, v, Masks(mask, *ids, offset), rng, settings)
 
 

@@ -63,7 +63,7 @@ def dropout2d(input: ArrayLike, p: float = 0.5, training: bool = True, *, rng: A
         warnings.warn(
             f"dropout2d expected shape (N, C, H, W), got {jnp.shape(input)}, and reads it as (N, C, ...). "
             "Add the batch dimension, or use dropout or dropout1d.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return _drop(input, p, training, rng, 2)
 
@@ -77,7 +77,7 @@ def dropout3d(input: ArrayLike, p: float = 0.5, training: bool = True, *, rng: A
         warnings.warn(
             f"dropout3d expected shape (N, C, D, H, W) or (C, D, H, W), got {jnp.shape(input)}, and reads it "
             "as (C, ...). Use dropout, dropout1d or dropout2d.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return _drop(input, p, training, rng, 2 if jnp.ndim(input) == 5 else 1)
 
@@ -94,3 +94,19 @@ def feature_alpha_dropout(
 ) -> Array:
     """Alpha dropout of whole channels of `(N, C, ...)`."""
     return _drop(input, p, training, rng, 2, alpha=True)
+
+
+def check_depth_mode(mode: str) -> None:
+    """Raises unless `mode` is one of stochastic depth's."""
+    if mode not in ("row", "batch"):
+        raise ValueError(f"expected mode 'row' or 'batch', got {mode!r}.")
+
+
+def stochastic_depth(
+    input: ArrayLike, p: float, mode: str, training: bool = True, *, rng: Array | None = None
+) -> Array:
+    """Dropout of a residual branch, as in torchvision: of each `"row"` of `(N, ...)`, or of the whole `"batch"`."""
+    check_depth_mode(mode)
+    if mode == "row" and jnp.ndim(input) == 0:
+        raise ValueError("expected shape (N, ...), got a scalar.")
+    return _drop(input, p, training, rng, int(mode == "row"))

@@ -84,5 +84,5 @@ def _check_source(x: Array, widths: Widths, padded: int, mode: str) -> None:
         if max(widths[axis]) > limit:
             raise ValueError(
                 f"mode {mode!r} can pad dimension {axis} of shape {x.shape} by at most {limit}, "
-                f"got {widths[axis]}. Pad less, or use mode='replicate'."
+                f"got {widths[axis]}. Pad less, or pad by replication."
             )

@@ -146,7 +146,9 @@ def _run(
     states: list[State] = []
     for depth, layer in enumerate(layers):
         if depth and dropout_p:
-            x = dropout(x, dropout_p, rng=jax.random.fold_in(required_rng(rng, "dropout_p"), depth))
+            x = dropout(
+                x, dropout_p, rng=jax.random.fold_in(required_rng(rng, "dropout_p", "dropout_p=0"), depth)
+            )
         outputs = []
         for reverse, weights in enumerate(layer):
             state = tuple(part[len(states)] for part in first)

@@ -17,6 +17,7 @@ from rich.markup import escape
 from rich.table import Table
 
 from funcnn.checkpoint import load_state_dict
+from funcnn.checkpoint.loading import advising
 from funcnn.checkpoint.torch_file import is_torch_tensor, torch_to_numpy
 from funcnn.core import Module
 from funcnn.core.extras import require
@@ -64,7 +65,8 @@ def compare(
     torch = require("torch", "compare")
     if not isinstance(torch_module, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module to compare with, got {type(torch_module).__name__}.")
-    params, state = load_state_dict(model, torch_module.state_dict())
+    with advising("Give the port the original's attribute names and sizes."):
+        params, state = load_state_dict(model, torch_module.state_dict())
     arguments = _snapshot((inputs, kwargs))
     calls = _run_torch(torch, torch_module, arguments)
     # PyTorch's hooks know a tied module by its first name only.

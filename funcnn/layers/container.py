@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from funcnn.core import Module, ModuleDict, ModuleList
-from funcnn.core.containers import Indexed
+from funcnn.core.containers import Indexed, ParameterDict, ParameterList
 
-__all__ = ["ModuleDict", "ModuleList", "Sequential"]
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
 
 
 class Sequential(Indexed):

@@ -4,9 +4,17 @@ from jax import Array
 
 from funcnn import functional as F
 from funcnn.core import Module
-from funcnn.functional.dropout import check_probability
+from funcnn.functional.dropout import check_depth_mode, check_probability
 
-__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
+__all__ = [
+    "AlphaDropout",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "FeatureAlphaDropout",
+    "StochasticDepth",
+]
 
 
 class _Dropout(Module):
@@ -60,3 +68,18 @@ class FeatureAlphaDropout(_Dropout):
 
     def forward(self, input: Array) -> Array:
         return F.feature_alpha_dropout(input, self.p, self.training, rng=self._rng())
+
+
+class StochasticDepth(_Dropout):
+    """In training, zeroes a residual branch with probability `p`, and otherwise scales it by `1 / (1 - p)`.
+
+    `mode` is `"row"` to decide for each row of the batch, as timm's `DropPath` does, or `"batch"` to decide once.
+    """
+
+    def __init__(self, p: float, mode: str) -> None:
+        super().__init__(p)
+        check_depth_mode(mode)
+        self.mode = mode
+
+    def forward(self, input: Array) -> Array:
+        return F.stochastic_depth(input, self.p, self.mode, self.training, rng=self._rng())

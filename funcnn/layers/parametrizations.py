@@ -185,6 +185,8 @@ def _weight_of(module: Module, name: str, user: str) -> Any:
         raise TypeError(
             f"{user} takes a funcnn layer, got {type(module).__module__}.{type(module).__name__}."
         )
+    if hasattr(type(module), "torch_class"):
+        raise TypeError(f"this layer runs PyTorch's code. Apply PyTorch's {user} to it before the import.")
     known = {key: x for key, x in attributes(module).items() if isinstance(x, Param | Parametrized)}
     if name not in known:
         fix = (

@@ -40,7 +40,7 @@ def respelled(model: Module, key: str, tensor: Any) -> str:
         return next(iter(found))
     raise ValueError(
         f"the adapter has {key!r}, which is outside the text model. Load the whole model, with "
-        f'architecture="{next(iter(family.architectures))}".'
+        f'from_pretrained(..., architecture="{next(iter(family.architectures))}").'
     )
 
 

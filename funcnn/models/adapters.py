@@ -16,6 +16,7 @@ from jax.sharding import Sharding
 from funcnn import checkpoint
 from funcnn.checkpoint.export import Tensor, plan_tensors, write_weights
 from funcnn.checkpoint.files import json_bytes, local_path, parse_json
+from funcnn.checkpoint.loading import advising
 from funcnn.checkpoint.safetensors_file import read_metadata
 from funcnn.checkpoint.sources import steady
 from funcnn.core import Module
@@ -301,7 +302,8 @@ def load_adapter(
 
     like = model.init(jax.random.key(0), sharding=sharding, reuse=params), state
     kept = [key for key, _, _ in entries(model) if key not in tensors and not key.endswith((_A, _B))]
-    params, buffers_loaded = checkpoint.load_state_dict(model, tensors, like=like, ignore=kept)
+    with advising("The adapter was made for another base model."):
+        params, buffers_loaded = checkpoint.load_state_dict(model, tensors, like=like, ignore=kept)
     return (model, params) if state is None else (model, params, buffers_loaded)
 
 

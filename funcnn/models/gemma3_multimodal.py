@@ -101,7 +101,7 @@ class Gemma3ForConditionalGeneration(gemma3.Gemma3ForCausalLM):
         if pixel_values is not None:
             raise TypeError(
                 "this is Gemma 3's text model, which takes no pixel_values. For the whole model, load it with "
-                'architecture="Gemma3ForConditionalGeneration".'
+                'from_pretrained(..., architecture="Gemma3ForConditionalGeneration").'
             )
         return super().forward(*args, **kwargs)
 

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from funcnn import checkpoint
 from funcnn.checkpoint.block_scaled import paired
 from funcnn.checkpoint.files import local_path, read_json
+from funcnn.checkpoint.loading import advising
 from funcnn.checkpoint.matching import match
 from funcnn.checkpoint.sources import steady
 from funcnn.core import Module, replace
@@ -145,16 +146,17 @@ def from_pretrained(
         )
     if dtype is not None and isinstance(model, imported.Pretrained):
         like, dtype = (imported.parameter_types(model, dtype), None), None
-    params, state = checkpoint.load_state_dict(
-        model,
-        tensors,
-        like=like,
-        sharding=sharding,
-        dtype=dtype,
-        rename=rename,
-        ignore=skipped,
-        rng=jax.random.key(0) if rng is None else rng,
-    )
+    with advising("ignore= skips keys, and starts those that the model has afresh."):
+        params, state = checkpoint.load_state_dict(
+            model,
+            tensors,
+            like=like,
+            sharding=sharding,
+            dtype=dtype,
+            rename=rename,
+            ignore=skipped,
+            rng=jax.random.key(0) if rng is None else rng,
+        )
     found = {key for key in map(rename or str, tensors) if key}
     given = found.difference(matching(found, skipped))
     unfilled = [slot.keys(layer) for key, slot, layer in entries(model) if matching([key], skipped)]

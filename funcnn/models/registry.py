@@ -87,7 +87,7 @@ def _check_plain(config: Config) -> None:
     if any(name.startswith("AutoModel") for name in c.auto_map or ()):
         raise NotImplementedError(
             "config.json's auto_map points to model code of its own, which may change the maths and is never run. "
-            f'If it is a plain {c.model_type}, pass config={{"auto_map": None}}; if not, pass your own class as '
+            f'If it is a plain {c.model_type}, set "auto_map": None in config=; if not, pass your own class as '
             "`architecture=`."
         )
 

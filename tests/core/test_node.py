@@ -29,7 +29,8 @@ class Holder:
 
 @pytest.mark.parametrize("module", [fn.Linear(2, 2), fn.Sequential(LAYER), Block()])
 def test_a_module_is_frozen_when_init_returns(module):
-    with pytest.raises(AttributeError, match=r"frozen.*with_"):
+    fix = "with_" if hasattr(module, "bias") else "in __init__"
+    with pytest.raises(AttributeError, match=f"frozen.*{fix}"):
         module.bias = None
     with pytest.raises(AttributeError, match="frozen"):
         del module.bias

@@ -74,3 +74,17 @@ def test_an_unbatched_image_warns():
 def test_bad_arguments_are_refused():
     assert_layer_refused(Layer("Dropout", 1.5), normal(2), match="between 0 and 1")
     assert_layer_refused(Layer("Dropout1d"), normal(2, 2, 2, 2), match=r"\(N, C, L\)")
+
+
+@pytest.mark.parametrize(("mode", "shared"), [("row", [2]), ("batch", [1, 2])])
+def test_stochastic_depth_drops_whole_rows_or_batches_and_scales_the_rest(mode, shared):
+    layer, x = fn.StochasticDepth(0.25, mode), np.ones((5, 3), np.float32)
+    draws = jax.vmap(lambda key: layer.apply({}, x, train=True, rng=key))
+    y = np.asarray(jax.jit(lambda: draws(jax.random.split(jax.random.key(0), 2000)))())
+    assert shared_dimensions(y) == shared
+    np.testing.assert_allclose(np.unique(y), [0, 1 / 0.75], rtol=1e-6)
+    assert np.mean(y == 0) == pytest.approx(0.25, abs=0.04)
+    np.testing.assert_array_equal(layer.apply({}, x), x)
+    assert not F.stochastic_depth(x, 1.0, mode).any()
+    with pytest.raises(ValueError, match="'row' or 'batch'"):
+        fn.StochasticDepth(0.25, "column")

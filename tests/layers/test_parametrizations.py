@@ -150,6 +150,27 @@ def test_an_imported_normalised_layer_trains_as_in_pytorch(norm, old):
     assert_close(ours, {"output": y, **grads, **dict(twin.named_buffers())}, 1e-5)
 
 
+class Reader(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = torch.nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.fc(x) + x @ self.fc.weight.T
+
+
+def test_pytorchs_code_reads_the_normalised_weight_of_an_imported_layer():
+    twin = Reader()
+    imported, params, _ = fn.interop.from_torch(twin)
+    model = fn.replace(imported, fn.spectral_norm, "fc")
+    params, state = model.init(KEY, reuse=params), model.init_state()
+    NEW.spectral_norm(twin.fc)
+    twin.load_state_dict({k: torch.tensor(np.array(v)) for k, v in state_dict(model, params, state).items()})
+    assert_close(quick_jit(model.apply)(params, X, state=state), twin.eval()(torch.tensor(X)), 1e-5)
+    with pytest.raises(TypeError, match="before the import"):
+        fn.weight_norm(imported)
+
+
 def block():
     return fn.Sequential(fn.spectral_norm(fn.Linear(4, 8)), fn.Tanh(), fn.weight_norm(fn.Linear(8, 4)))
 

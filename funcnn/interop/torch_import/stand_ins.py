@@ -12,7 +12,7 @@ from jax import Array
 from funcnn.core import Module, Param, Wrapper
 from funcnn.core.containers import Container
 from funcnn.core.forms import Encoded
-from funcnn.core.leaves import Leaf
+from funcnn.core.leaves import Leaf, Parametrized
 from funcnn.core.module import scope_of
 from funcnn.core.node import altered, children, own_leaves
 from funcnn.core.scope import Scope
@@ -101,6 +101,9 @@ class StandIns:
         if blueprint is None:
             return part
         leaves, members = dict(own_leaves(core)), dict(children(core))
+        for name in (name for name, value in vars(core).items() if isinstance(value, Parametrized)):
+            # It is read through its layer, and has the shape and dtype of its last original.
+            leaves[name] = own_leaves(members["parametrizations"][name])[-1][1]
         for table, names in (
             (stand_in._parameters, blueprint.parameters),
             (stand_in._buffers, blueprint.buffers),
@@ -121,7 +124,7 @@ class StandIns:
         if (setting := hugging_face.as_setting(part.stand_in, leaf)) is not None:
             return setting
         plain = isinstance(part.module, Imported)
-        key = id(leaf) if plain or not isinstance(part.module, Wrapper) else (id(leaf), id(part))
+        key = id(leaf) if vars(part.module).get(name) is leaf else (id(leaf), id(part))
         if key not in self.tensors:
             stored = part.scope.frame.values.get(part.scope.slot(leaf).name, leaf)
             spec = Spec.dense(
