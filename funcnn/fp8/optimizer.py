@@ -59,9 +59,10 @@ def adamw(
             return ScalingTensor(value, jnp.ones(value.shape[:1] if value.ndim > 2 else (), jnp.float32))
 
         # The float32 moments are never allocated.
-        step, wanted, missed = jax.eval_shape(exact.init, params)
+        state = jax.eval_shape(exact.init, params)
+        wanted = state.moments
         moments = jax.tree.map_with_path(zeros, dict.fromkeys(wanted, params), wanted, is_leaf=is_scaled)
-        return OptimizerState(jnp.zeros_like(step), moments, jnp.zeros_like(missed))
+        return jax.tree.map(jnp.zeros_like, state._replace(moments={}))._replace(moments=moments)
 
     @jax.named_scope(KNOWS_FORMS)
     def update(

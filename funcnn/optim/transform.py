@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Real
@@ -18,6 +20,8 @@ from funcnn.core.forms import Encoded
 from funcnn.core.paths import listing, matches
 from funcnn.core.precision import accumulator
 from funcnn.core.unused import is_no_gradient
+from funcnn.optim.schedules.base import Schedule
+from funcnn.optim.schedules.plateau import Plateau, ReduceOnPlateau
 from funcnn.optim.stored import Form, forms_of, stored_as
 
 Rate = float | Array | Callable[[Array], Any]
@@ -48,6 +52,17 @@ class OptimizerState(NamedTuple):
     step: Array
     moments: dict[str, Any]
     missed: Array
+
+
+class _Fields(NamedTuple):
+    step: Array
+    moments: dict[str, Any]
+    missed: Array
+    plateau: Plateau
+
+
+class PlateauState(_Fields, OptimizerState):  # type: ignore[misc]
+    """An `OptimizerState` with the state of `reduce_lr_on_plateau`. Other runs' checkpoints have no entry for it."""
 
 
 def in_use(value: Any) -> bool:
@@ -150,12 +165,37 @@ class Elementwise(Rule):
         return [one(leaf.position, leaf.grad, leaf.moments, leaf.param) for leaf in leaves]
 
 
+def _cycled(rule: Rule) -> Rule:
+    """`rule` with the momentum that the schedule of its rate prescribes, if that does, as `OneCycleLR` does."""
+    cycle = rule.lr.momentum if isinstance(rule.lr, Schedule) else None
+    if cycle is None:
+        return rule
+    name = "betas" if hasattr(rule, "betas") else "momentum"
+    if not hasattr(rule, name):
+        raise ValueError(
+            "this optimizer has no momentum or betas to cycle. Give the schedule cycle_momentum=False."
+        )
+    own, *others = getattr(rule, name) if name == "betas" else [getattr(rule, name)]
+    if callable(own):
+        raise ValueError(
+            f"both the schedule of lr and that of {name} set the momentum. Give the first cycle_momentum=False."
+        )
+    changes: dict[str, Any] = {name: (cycle, *others) if others else cycle}
+    return replace(rule, **changes)
+
+
 def _value(name: str, given: Any, state: OptimizerState) -> Any:
+    if isinstance(given, ReduceOnPlateau):
+        if not isinstance(state, PlateauState):
+            raise ValueError(
+                "this state was made for an optimizer without reduce_lr_on_plateau. Create it again."
+            )
+        return given._rate(jnp.asarray(state.plateau.reductions))
     if isinstance(given, tuple | list):
         return tuple(_value(name, one, state) for one in given)
     if not callable(given):
         return given
-    value = jnp.asarray(given(state.step), float)
+    value = jnp.asarray(given(jnp.asarray(state.step)), float)
     if value.ndim:
         raise ValueError(f"expected one number from the schedule of {name}, got shape {value.shape}.")
     return value
@@ -173,16 +213,24 @@ class _Grouping:
                 f'expected groups such as {{"*.bias": {{"weight_decay": 0.0}}}}, got {groups!r:.200}.'
             )
         self.groups = {glob: dict(overrides) for glob, overrides in groups.items()}
-        self.rules: dict[tuple[str, ...], Rule] = {(): default}
+        self.default = default
+        self.rules: dict[tuple[str, ...], Rule] = {(): _cycled(default)}
         known = [field.name for field in fields(default)]
         for glob, overrides in self.groups.items():
             if unknown := [name for name in overrides if name not in known]:
                 raise ValueError(f"group {glob!r} sets {unknown}; expected some of {known}.")
             _check_follows_schedule(glob, default.lr, overrides.get("lr"))
             try:
-                self.rules[glob,] = replace(default, **overrides)
+                self.rules[glob,] = _cycled(replace(default, **overrides))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"group {glob!r}: {error}") from None
+        values = [getattr(rule, name, None) for rule in self.rules.values() for name in _SCHEDULED]
+        self.watches = {value._watch for value in values if isinstance(value, ReduceOnPlateau)}
+        if len(self.watches) > 1:
+            raise ValueError(
+                "an optimizer's groups reach a plateau together, so their reduce_lr_on_plateau may differ only in lr, "
+                "factor, min_lr and eps. Otherwise give each group an optimizer of its own."
+            )
 
     def assign(self, names: list[str]) -> list[Rule]:
         found = [tuple(glob for glob in self.groups if matches(name, glob)) for name in names]
@@ -190,8 +238,16 @@ class _Grouping:
             check_matches(f"group {glob!r}", glob, names)
         for globs in set(found) - self.rules.keys():
             overrides = {name: value for glob in reversed(globs) for name, value in self.groups[glob].items()}
-            self.rules[globs] = replace(self.rules[()], **overrides)
+            self.rules[globs] = _cycled(replace(self.default, **overrides))
         return [self.rules[globs] for globs in found]
+
+    def plainest(self, rules: list[Rule]) -> Rule:
+        """The one of `rules` that the fewest globs make, and of those the last."""
+        order, used = list(self.groups), set(rules)
+        found = [globs for globs, rule in self.rules.items() if rule in used]
+        return self.rules[
+            max(found, key=lambda globs: (-len(globs), list(map(order.index, globs))), default=())
+        ]
 
 
 def check_matches(label: str, glob: str, names: list[str]) -> None:
@@ -239,6 +295,20 @@ def _zero_moment(name: str, param: Array) -> Array:
     return zeros_like(param, accumulator(dtype))
 
 
+# A listener changes nothing in what is traced, so it is no part of jit's cache key.
+_listener: ContextVar[Callable[[Rule, OptimizerState], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Callable[[Rule, OptimizerState], None]) -> Iterator[None]:
+    """Inside it, each update calls `listener` with the rule whose rate is to be reported, and its state."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransformation:
     """The optimizer that applies `default`, as `groups` changes it, to every leaf."""
     grouping = _Grouping(default, groups)
@@ -255,7 +325,8 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
                 for buffer in () if leaf is None else rule.buffers_for(form):
                     columns[buffer][index] = rule.initial(buffer, _zero_moment(name, _decoded(leaf)), form)
         moments = {buffer: structure.unflatten(column) for buffer, column in columns.items()}
-        return OptimizerState(jnp.zeros((), jnp.int32), moments, jnp.zeros(len(leaves), jnp.int32))
+        state = OptimizerState(jnp.zeros((), jnp.int32), moments, jnp.zeros(len(leaves), jnp.int32))
+        return PlateauState(*state, Plateau.start()) if grouping.watches else state
 
     @jax.named_scope(KNOWS_FORMS)
     def update(
@@ -271,6 +342,9 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
         weights = [None] * len(leaves) if params is None else structure.flatten_up_to(params)
         columns = {buffer: structure.flatten_up_to(tree) for buffer, tree in state.moments.items()}
         rules, forms = grouping.assign(names), default.forms(names, leaves, certain=True)
+        if listener := _listener.get():
+            moving = [rule for rule, grad in zip(rules, leaves, strict=True) if grad is not None]
+            listener(grouping.plainest(moving), state)
         updates: list[Array | None] = [None] * len(leaves)
         idle: list[Any] = [True] * len(leaves)
         with stored_as(None):
@@ -297,7 +371,8 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
                         columns[buffer][index] = moment
         trees = {buffer: structure.unflatten(column) for buffer, column in columns.items()}
         missed = state.missed + jnp.array(idle, jnp.int32)
-        return structure.unflatten(updates), OptimizerState(optax.safe_increment(state.step), trees, missed)
+        state = state._replace(step=optax.safe_increment(state.step), moments=trees, missed=missed)
+        return structure.unflatten(updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -23,6 +23,7 @@ from funcnn.train.faults import Faults
 from funcnn.train.gradients import Passes
 from funcnn.train.layerwise import by_layers, scaled_stacks
 from funcnn.train.objective import Loss, Metrics, at_step, measured, spoiled_if
+from funcnn.train.rates import metered, rates
 from funcnn.train.shares import Globs, Optimizers, check_optimizers, chosen
 from funcnn.train.state import TrainState, trainable
 from funcnn.train.update import clipped, global_norm, update
@@ -41,9 +42,9 @@ def train_step(
 ) -> Step:
     """Makes `step(run, batch) -> (run, metrics)`. It is compiled, and donates the run that it is given.
 
-    The metrics are `"loss"`, `"grad_norm"` (before any clipping) and those of the loss function. With
-    `loss_scale` they include `"loss_scale"` and `"skipped"`. `step.lower(run, batch)` and `step.trace` work
-    as they do on a jitted function.
+    The metrics are `"loss"`, `"grad_norm"` (before any clipping), `"lr"` (the rate that an `fn.optim` optimizer
+    used) and those of the loss function. With `loss_scale` they include `"loss_scale"` and `"skipped"`.
+    `step.lower(run, batch)` and `step.trace` work as they do on a jitted function.
 
     A step whose loss or gradients are not finite changes no parameter, buffer, moment or average. If the cause was
     a bad value, such as a label out of range, one of the next four calls raises before it touches its run.
@@ -64,6 +65,7 @@ def train_step(
     """
     _check(model, loss)
     check_optimizers(opt)
+    opt = metered(opt)
     if not isinstance(accumulate, Integral) or accumulate < 1:
         raise ValueError(f"accumulate must be a whole number of 1 or more, got {accumulate!r}.")
     if loss_scale not in (None, "dynamic") and not _is_positive(loss_scale):
@@ -107,6 +109,7 @@ def train_step(
             finite, updated, (run.params, run.opt_state, run.state, run.average), looped
         )
         after = replace(run, params=params, state=state, opt_state=opt_state, average=average)
+        metrics = rates(opt, learned, grads, run.opt_state, opt_state) | metrics
         if scale is not None:
             metrics |= {"loss_scale": jnp.asarray(scale, jnp.float32), "skipped": ~finite}
         if loss_scale == "dynamic":

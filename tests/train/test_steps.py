@@ -45,6 +45,7 @@ def test_a_step_is_value_and_grad_and_apply_updates(opt):
         return optax.apply_updates(params, updates), {
             "loss": value,
             "grad_norm": optax.tree.norm(grads),
+            **({"lr": 0.1} if opt is SGD else {}),
             **extra,
         }
 
