@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from funcnn.core.forms import Encoded
+
 # Set only while a method of an autocast module runs. `jax.jit` keys its caches on a user context,
 # so a jitted function is traced again under another dtype.
 autocast_dtype = jax.make_user_context(None)
@@ -59,7 +61,9 @@ def model_precision(arrays: Any, autocast: DTypeLike | None) -> Iterator[None]:
     It raises the precision of the model's own `x @ w` too. JAX has one setting for all dtypes, so a model with
     half-precision products leaves it alone.
     """
-    half = any(x.dtype in (jnp.float16, jnp.bfloat16) for x in jax.tree.leaves(arrays))
+    # What an encoded leaf is stored in says nothing about the dtype that the model computes in.
+    leaves = jax.tree.leaves(arrays, is_leaf=lambda x: isinstance(x, Encoded))
+    half = any(not isinstance(x, Encoded) and x.dtype in (jnp.float16, jnp.bfloat16) for x in leaves)
     wide = autocast is None and not half
     precision = jax.default_matmul_precision(product_precision(jnp.float32)) if wide else nullcontext()
     with autocast_dtype(autocast), _in_wide_model(wide), precision:
