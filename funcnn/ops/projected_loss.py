@@ -19,7 +19,7 @@ from funcnn.ops.chunks import map_rows, sum_rows
 from funcnn.ops.dispatch import kernel
 from funcnn.ops.linear import linear
 from funcnn.ops.loss import cross_entropies
-from funcnn.ops.wide import standing_for
+from funcnn.ops.wide import standing_for, wide_linear
 
 # A chunk has about this many logits, unless too few rows would make its products slow.
 _CHUNK_LOGITS = 2**22
@@ -50,8 +50,13 @@ class Projection:
         )
 
     def __call__(self, x: Array) -> Array:
-        matrix = lax.collapse(standing_for(self.values, self.wide), 0, -1)
-        logits = linear(x, matrix, None if self.bias is None else self.bias.ravel())
+        # A GPU adds a chunk's gradient to the sum within its product, if that product's result is float32.
+        wide = x.dtype == jnp.bfloat16
+        values = self.values.astype(self.wide.dtype) if wide else self.values
+        matrix = lax.collapse(standing_for(values, self.wide), 0, -1)
+        logits = (wide_linear if wide else linear)(
+            x, matrix, None if self.bias is None else self.bias.ravel()
+        )
         return logits.reshape(*x.shape[:-1], *self.values.shape[:-1])
 
 

@@ -64,7 +64,8 @@ def _wide_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _widened_product(x: Array, change: Any) -> Array:
     """`x @ change.T`. Its transpose multiplies values that half precision holds, and leaves the result wide."""
     wide = change.astype(jnp.float32)
-    y = jnp.tensordot(x, wide, (-1, -1), precision="default", preferred_element_type=jnp.float32)
+    precision = lax.DotAlgorithmPreset.BF16_BF16_F32 if x.dtype == jnp.bfloat16 else "default"
+    y = jnp.tensordot(x, wide, (-1, -1), precision=precision, preferred_element_type=jnp.float32)
     return y.astype(x.dtype)
 
 
