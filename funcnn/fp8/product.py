@@ -88,7 +88,10 @@ def _fp8_product(*leaves: Array, tree: Any, scaling: Scaling, dtype: jnp.dtype) 
     else:
         (left, left_scale), (right, right_scale) = _round_rows(a), _round_rows(b)
         left_scale = left_scale[:, None]
-    return (dot(left, right, (((a.axis,), (b.axis,)), ((), ()))) * (left_scale * right_scale)).astype(dtype)
+    # Bfloat16 has float32's range, and the scales are powers of two, so the sum can be rounded before it is scaled.
+    result = dtype if dtype == jnp.bfloat16 else jnp.float32
+    sums = dot(left, right, (((a.axis,), (b.axis,)), ((), ())), preferred_element_type=result)
+    return (sums * (left_scale * right_scale).astype(result)).astype(dtype)
 
 
 def _round_rows(side: Operand) -> tuple[Array, Array]:
