@@ -17,6 +17,8 @@ class _Jax:
         self.device = jax.devices()[0]
         self.device_name = self.device.device_kind
         self.loss = None
+        if self.device.platform == "gpu":  # Every library gets TF32 there.
+            jax.config.update("jax_default_matmul_precision", "tensorfloat32")
 
     def wait(self):
         # A step's results are all ready at once, and walking a nested run would count against its library.
@@ -128,7 +130,7 @@ class Torch:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.device_name = torch.cuda.get_device_name() if self.device == "cuda" else "cpu"
         torch.manual_seed(0)
-        torch.set_float32_matmul_precision("high" if self.device == "cuda" else "highest")  # JAX's defaults.
+        torch.set_float32_matmul_precision("high" if self.device == "cuda" else "highest")
 
     def create(self, workload):
         self.model = workload.torch().to(self.device)

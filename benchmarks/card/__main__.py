@@ -20,7 +20,7 @@ from benchmarks.card.worker import CONTESTANTS
 
 WORKER = [sys.executable, "-m", "benchmarks.card.worker"]
 # Checks are not timed, so several share the card. They get this share of the time.
-CHECKERS, CHECKS_SHARE = 4, 0.25
+CHECKERS, CHECKS_SHARE = 6, 0.25
 # What a contestant must leave to each later one, as a share of the time.
 RESERVE = 0.07
 QUICK_CPU = {

@@ -17,6 +17,8 @@ from funcnn.ops.wide import wide_linear
 CUDNN = "__cudnn$fmha"
 # A fault in a few rows, such as those at the edge of a tile, vanishes in an array's norm. So rows are compared too.
 ROW_ALLOWANCE = 10
+# A reference runs once, so timing candidates for its kernels would be most of its cost.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Check(NamedTuple):
@@ -145,7 +147,8 @@ def run(check):
     actual = jax.device_get(compiled(*arrays))
     device = jax.devices("cpu" if check.on_cpu else None)[0]
     with fn.reference_kernels():
-        expected = both(*jax.device_put([x.astype(np.float32) for x in arrays], device))
+        wide = jax.device_put([x.astype(np.float32) for x in arrays], device)
+        expected = both.lower(*wide).compile(UNTUNED)(*wide)
     error = float(np.max([error_of(*pair) for pair in zip(actual, expected, strict=True)]))
     result = {"difference": error, "tolerance": check.tolerance}
     if not error <= check.tolerance:
