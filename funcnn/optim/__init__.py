@@ -25,8 +25,8 @@ from funcnn.optim.schedules.warm_up import (
     get_cosine_schedule_with_warmup,
     get_linear_schedule_with_warmup,
 )
+from funcnn.optim.state import OptimizerState
 from funcnn.optim.stored import for_model
-from funcnn.optim.transform import OptimizerState
 
 __all__ = [
     "OptimizerState",

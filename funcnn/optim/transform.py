@@ -22,6 +22,7 @@ from funcnn.core.precision import accumulator
 from funcnn.core.unused import is_no_gradient
 from funcnn.optim.schedules.base import Schedule
 from funcnn.optim.schedules.plateau import Plateau, ReduceOnPlateau
+from funcnn.optim.state import OptimizerState, PlateauState, value_at
 from funcnn.optim.stored import Form, forms_of, stored_as
 
 Rate = float | Array | Callable[[Array], Any]
@@ -36,33 +37,6 @@ KNOWS_FORMS = "funcnn.optim"
 
 # The hyperparameters that take a schedule, in any rule that has them.
 _SCHEDULED = ("lr", "lr_scale", "weight_decay", "momentum", "betas", "alpha")
-
-
-class OptimizerState(NamedTuple):
-    """The state of every optimizer in `funcnn.optim`.
-
-    Attributes:
-        step: The number of updates so far, an int32 scalar.
-        moments: A tree shaped like `params` for each buffer, under `torch.optim`'s name for it, such as
-            `exp_avg` or `momentum_buffer`. A leaf is None where the parameter is frozen or does not use that buffer.
-        missed: How many of the updates each parameter was frozen or unused in, an int32 vector in the order
-            of the flattened tree. `step - missed` is what PyTorch keeps as each parameter's own `step`.
-    """
-
-    step: Array
-    moments: dict[str, Any]
-    missed: Array
-
-
-class _Fields(NamedTuple):
-    step: Array
-    moments: dict[str, Any]
-    missed: Array
-    plateau: Plateau
-
-
-class PlateauState(_Fields, OptimizerState):  # type: ignore[misc]
-    """An `OptimizerState` with the state of `reduce_lr_on_plateau`. Other runs' checkpoints have no entry for it."""
 
 
 def in_use(value: Any) -> bool:
@@ -113,12 +87,12 @@ class Rule(ABC):
 
     def rate(self, state: OptimizerState) -> Any:
         """The learning rate of the update that starts from `state`."""
-        return _value("lr", self.lr, state) * _value("lr_scale", self.lr_scale, state)
+        return value_at("lr", self.lr, state) * value_at("lr_scale", self.lr_scale, state)
 
     def now(self, state: OptimizerState) -> Self:
         """This rule with the value of each schedule, for the update that starts from `state`."""
         names = [name for name in _SCHEDULED if hasattr(self, name)]
-        return replace(self, **{name: _value(name, getattr(self, name), state) for name in names})
+        return replace(self, **{name: value_at(name, getattr(self, name), state) for name in names})
 
     @abstractmethod
     def buffers(self) -> list[str]:
@@ -182,23 +156,6 @@ def _cycled(rule: Rule) -> Rule:
         )
     changes: dict[str, Any] = {name: (cycle, *others) if others else cycle}
     return replace(rule, **changes)
-
-
-def _value(name: str, given: Any, state: OptimizerState) -> Any:
-    if isinstance(given, ReduceOnPlateau):
-        if not isinstance(state, PlateauState):
-            raise ValueError(
-                "this state was made for an optimizer without reduce_lr_on_plateau. Create it again."
-            )
-        return given._rate(jnp.asarray(state.plateau.reductions))
-    if isinstance(given, tuple | list):
-        return tuple(_value(name, one, state) for one in given)
-    if not callable(given):
-        return given
-    value = jnp.asarray(given(jnp.asarray(state.step)), float)
-    if value.ndim:
-        raise ValueError(f"expected one number from the schedule of {name}, got shape {value.shape}.")
-    return value
 
 
 class _Grouping:

@@ -9,43 +9,56 @@ import optax
 from jax import Array
 
 from funcnn.core.paths import Tree
-from funcnn.optim.transform import OptimizerState, Rule, listening
+from funcnn.optim.state import OptimizerState
+from funcnn.optim.transform import Rule, listening
 from funcnn.train.shares import Optimizers, shares_of
 
 
 class _Metered(optax.GradientTransformationExtraArgs):
-    """An optimizer that notes the rule of the `fn.optim` optimizer inside it, as its update is traced.
+    """An optimizer that notes the rule of the first `fn.optim` optimizer inside it, as its update is traced.
 
     The rate is computed again from that rule, because wrappers pass no arguments down, or update inside a branch.
     """
 
-    rule: Rule | None = None
+    noted: tuple[Rule, int] | None = None  # with the position of its state
 
     @classmethod
     def of(cls, opt: optax.GradientTransformation) -> "_Metered":
-        def note(rule: Rule, state: OptimizerState) -> None:
-            # Under `inject_hyperparams` a rule holds values that exist only in this trace.
-            held = jax.make_jaxpr(lambda state: rule.rate(state))(state._replace(moments={})).consts
-            own.rule = None if any(isinstance(value, jax.core.Tracer) for value in held) else rule
-
-        def update(*args: Any, **extra: Any) -> Any:
-            with listening(note):
-                return optax.with_extra_args_support(opt).update(*args, **extra)
+        def update(grads: Any, opt_state: Any, params: Any = None, **extra: Any) -> Any:
+            heard: list[tuple[Rule, int] | None] = []
+            with listening(lambda rule, state: heard.append(_located(rule, state, opt_state))):
+                result = optax.with_extra_args_support(opt).update(grads, opt_state, params, **extra)
+            if heard:  # An update under `jax.jit` is not traced a second time.
+                own.noted = heard[0]
+            return result
 
         own = cls(opt.init, update)
         return own
 
     def rate(self, before: Any, after: Any) -> Any:
-        """The rate of the update from one state to the other, or None if there is not just one to tell."""
-        ours = _nodes(before, OptimizerState)
-        if self.rule is not None and len(ours) == 1:
-            return self.rule.rate(ours[0])
+        """The rate of the update from one state to the other, or None if it is not known."""
+        if self.noted is not None:
+            rule, position = self.noted
+            return rule.rate(_nodes(before, OptimizerState)[position])
         injected = [
             node.hyperparams[name]
             for node in _nodes(after, optax.InjectStatefulHyperparamsState)
             for name in node.hyperparams.keys() & {"lr", "learning_rate"}
         ]
         return injected[0] if len(injected) == 1 else None
+
+
+def _located(rule: Rule, state: OptimizerState, opt_state: Any) -> tuple[Rule, int] | None:
+    """`rule` and the position of its state in `opt_state`, if its rate can be computed outside the present trace."""
+    # Under `inject_hyperparams` a rule holds traced values.
+    held = jax.make_jaxpr(lambda state: rule.rate(state))(state._replace(moments={})).consts
+    if any(isinstance(value, jax.core.Tracer) for value in held):
+        return None
+    states = _nodes(opt_state, OptimizerState)
+    same = [index for index, one in enumerate(states) if one.step is state.step]
+    # A branch gets copies of the states.
+    alike = [index for index, one in enumerate(states) if type(one) is type(state)]
+    return next(((rule, index) for index in same + alike), None)
 
 
 def _nodes(tree: Any, kind: type) -> list[Any]:

@@ -253,6 +253,8 @@ def assert_same_path(opt, build, before_step):
     ("opt", "name", "scheduler", "every"),
     [
         (optim.adamw(CYCLE, groups=SCALED), "AdamW", cycle, 1),
+        (optim.nadam(CYCLE, groups=SCALED), "NAdam", cycle, 1),
+        (optim.radam(CYCLE, groups=SCALED), "RAdam", cycle, 1),
         (
             optim.sgd(CYCLE, groups={"b": {"lr": optim.one_cycle_lr(1.0, 12), "momentum": 0.1}}),
             "SGD",

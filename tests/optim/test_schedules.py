@@ -117,7 +117,9 @@ def fresh(opt):
         (lambda: optim.sgd(PLATEAU).update({"w": 1.0}, fresh(optim.sgd())), ValueError, "Create it again"),
         (lambda: PLATEAU.step(fresh(optim.sgd()), 1.0), ValueError, "no optimizer that reduces"),
         (lambda: PLATEAU.step(fresh(optim.sgd(PLATEAU)), {"loss": 1.0}), TypeError, "one number"),
-        (lambda: PLATEAU.step(1.0), TypeError, "metrics"),
+        (lambda: optim.linear_lr(1, total_iters=math.inf), ValueError, "finite"),
+        (lambda: optim.step_lr(COSINE, 3), TypeError, "To combine schedules"),
+        (lambda: optim.adagrad(CYCLE), ValueError, "no momentum or betas"),
         (
             lambda: PLATEAU.step(dict.fromkeys("DG", fresh(optim.sgd(PLATEAU))), 1),
             ValueError,
@@ -161,6 +163,7 @@ TWO = {"0.*": optim.sgd(HALVING), "1.*": optim.sgd(0.25)}
         (optax.inject_hyperparams(optax.sgd)(HALVING), {}, {"lr": HALVES}),
         (optax.inject_hyperparams(lambda top: optim.sgd(optim.step_lr(top, 1)))(0.5), {}, {}),
         (optax.sgd(HALVING), {}, {}),
+        (optim.muon(HALVING, rest=optim.sgd(PLATEAU)), {}, {"lr": HALVES}),
         (TWO, {}, {"lr/0.*": HALVES, "lr/1.*": [0.25] * 3}),
         (TWO, {"only": "1.*"}, {"lr": [0.25] * 3}),
         (optim.sgd(0.1), {"objective": lambda *args: (loss(*args[:2]), {"lr": 7.0})}, {"lr": [7.0] * 3}),

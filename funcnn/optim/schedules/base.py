@@ -72,11 +72,15 @@ def check_numbers(least: float = 0, most: float = math.inf, /, **values: Any) ->
     for name, value in values.items():
         if not isinstance(value, Real):
             hint = ""
-            if hasattr(value, "update"):
+            if hasattr(value, "update") and not callable(value):
                 hint = " A scheduler takes the base rate in place of the optimizer, and the optimizer takes it as lr."
+            elif callable(value):
+                hint = " To combine schedules, use sequential_lr or chained_scheduler."
             elif isinstance(value, list | tuple):
                 hint = ' For a group of parameters, use the optimizer\'s groups={"head.*": {"lr": schedule}}.'
             raise TypeError(f"expected a number for {name}, got {type(value).__name__}.{hint}")
+        if not math.isfinite(value):
+            raise ValueError(f"expected a finite number for {name}, got {value}.")
         if not least <= float(value) <= most:
             limits = f"{name} >= {least}" if most == math.inf else f"{least} <= {name} <= {most}"
             raise ValueError(f"expected {limits}, got {value}.")
@@ -113,7 +117,7 @@ def check_start(last_epoch: int) -> None:
 def count(name: str, value: Any, least: int = 0) -> Any:
     """`value`, which must be a whole number of `least` or more."""
     check_numbers(least, **{name: value})
-    if value != math.inf and value != int(value):
+    if value != int(value):
         raise ValueError(f"expected a whole number for {name}, got {value}. Round it.")
     return exact(value)
 

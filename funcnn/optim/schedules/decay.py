@@ -184,8 +184,8 @@ def _constant(lr_lambda: Curve) -> float:
         jax.eval_shape(lambda step: results.append(float(lr_lambda(step))), np.int32(0))
     except TypeError as error:
         raise TypeError(
-            "this lr_lambda depends on the step, so a rate is a product over all steps before it. Pass "
-            "total_steps=, and it is called in Python for each step beforehand."
+            "this lr_lambda gives no constant Python number, so a rate is a product over all steps before it. "
+            "Pass total_steps=, and it is called in Python for each step beforehand."
         ) from error
     return results[0]
 

@@ -83,7 +83,8 @@ class ReduceOnPlateau:
         Args:
             run: A `TrainState`, or an optimizer's state.
             metrics: One number, such as the validation loss. Every process must give the same.
-            only: The key of the optimizer in `{glob: optimizer}`, if more than one reduces on a plateau.
+            only: The key of the optimizer in `{glob: optimizer}`, if more than one reduces on a plateau. Muon
+                with `rest=` counts as two, `"muon"` and `"rest"`.
         """
         if isinstance(metrics, dict) or np.size(metrics) != 1:
             raise TypeError(f'expected one number, such as metrics["loss"], got {metrics!r:.200}.')
@@ -100,16 +101,17 @@ class ReduceOnPlateau:
             )
         wanted = only if only is None or isinstance(only, str) else " ".join(only)
         chosen = [index for index in keys if wanted is None or wanted in keys[index]]
-        if len(chosen) != 1:
-            known = [own[-1] for own in keys.values() if own]
+        if not chosen or (only is None and len(chosen) > 1):
+            known = list(dict.fromkeys(key for own in keys.values() for key in own))
             raise ValueError(
                 f"expected only= to name one of the optimizers that reduce on a plateau, {known}, got {only!r}."
                 if known
                 else f"expected a run with one optimizer that reduces on a plateau, and no only=, got {only!r}."
             )
         leaves = [leaf for _, leaf in pairs]
-        old = leaves[chosen[0]]
-        leaves[chosen[0]] = Plateau(*map(_placed_like, self._watch.after(old, float(metrics)), old))
+        for index in chosen:
+            new = self._watch.after(leaves[index], float(metrics))
+            leaves[index] = Plateau(*map(_placed_like, new, leaves[index]))
         return jax.tree.unflatten(structure, leaves)
 
 
