@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from funcnn.core.unused import is_no_gradient, no_gradient
 from funcnn.ops.entries import entries
 from funcnn.optim.transform import (
     Elementwise,
@@ -34,36 +35,43 @@ class _SGD(Elementwise):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("momentum", self.momentum)
-        dampened = not isinstance(self.dampening, Array) and self.dampening != 0
-        if self.nesterov and (dampened or not in_use(self.momentum)):
+        if self.nesterov and (self._is_dampened() or not in_use(self.momentum)):
             raise ValueError(
                 "nesterov needs a momentum above 0 and no dampening, "
                 f"got momentum={self.momentum} and dampening={self.dampening}."
             )
+
+    def _is_dampened(self) -> bool:
+        return not isinstance(self.dampening, Array) and self.dampening != 0
 
     def buffers(self) -> list[str]:
         return ["momentum_buffer"] if in_use(self.momentum) else []
 
     def at(self, steps: Array, lr: Any) -> LeafStep:
         # The first gradient enters the buffer whole.
-        share = entries(jnp.where((steps == 0) | (self.momentum == 0), 1, 1 - self.dampening))
+        share = entries(jnp.where(steps == 0, 1, 1 - self.dampening))
+        # A schedule can hold the momentum at 0 for the first steps.
+        starts_late = isinstance(self.momentum, Array) and self._is_dampened()
 
         def leaf(index: int, grad: Array, moments: Moments, param: Array) -> tuple[Array, Moments]:
             grad = self.decayed(grad, param)
             if not moments:
                 return -lr * grad, {}
-            buffer = self.momentum * moments["momentum_buffer"] + share[index] * grad
+            old, part = moments["momentum_buffer"], share[index]
+            if starts_late:
+                # A buffer that has had no gradient yet holds the negative zeros that stand for none.
+                old = jnp.where(steps[index] == 0, no_gradient(old), old)
+                part = jnp.where(is_no_gradient(old), 1, part)
+            buffer = _unless_zero(self.momentum, self.momentum * old + part * grad, old)
             direction = grad + self.momentum * buffer if self.nesterov else buffer
-            return -lr * direction, _stored(self.momentum, buffer, moments)
+            return -lr * _unless_zero(self.momentum, direction, grad), {"momentum_buffer": buffer}
 
         return leaf
 
 
-def _stored(momentum: Any, buffer: Array, moments: Moments) -> Moments:
-    """While a schedule holds the momentum at 0, PyTorch leaves the buffer alone."""
-    if isinstance(momentum, Array):
-        buffer = jnp.where(momentum == 0, moments["momentum_buffer"], buffer)
-    return {"momentum_buffer": buffer}
+def _unless_zero(momentum: Any, moving: Array, resting: Array) -> Array:
+    """While a schedule holds the momentum at 0, PyTorch leaves the buffer alone and steps without it."""
+    return jnp.where(momentum == 0, resting, moving) if isinstance(momentum, Array) else moving
 
 
 def bias_correction(beta: Any, count: Array) -> Array:
@@ -155,8 +163,9 @@ class _RMSprop(Elementwise):
                 square = jnp.maximum(square - mean * mean, 0)
             direction = grad / (jnp.sqrt(square) + self.eps)
             if in_use(self.momentum):
-                direction = self.momentum * moments["momentum_buffer"] + direction
-                new |= _stored(self.momentum, direction, moments)
+                old = moments["momentum_buffer"]
+                new["momentum_buffer"] = _unless_zero(self.momentum, self.momentum * old + direction, old)
+                direction = _unless_zero(self.momentum, new["momentum_buffer"], direction)
             return -lr * direction, new
 
         return leaf

@@ -281,6 +281,7 @@ def test_a_cycle_moves_the_momentum_too(opt, name, scheduler, every):
     ("name", "options", "group"),
     [
         ("SGD", {"momentum": rise, "weight_decay": fall}, {"momentum": lambda step: (step % 3) / 3}),
+        ("SGD", {"momentum": rise, "dampening": 0.4}, {"momentum": fall}),
         ("RMSprop", {"momentum": rise, "alpha": fall}, {"weight_decay": rise}),
         ("Adam", {"betas": (rise, fall), "weight_decay": fall}, {"betas": (0.9, rise)}),
         ("AdamW", {"weight_decay": rise}, {"weight_decay": fall, "lr": fall}),
