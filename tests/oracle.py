@@ -128,6 +128,11 @@ def compare_function(function, /, *args, tol=1e-5, grad_tol=1e-3, double=False, 
         _compare(forward, {}, (args, kwargs), {}, tensors, output, tol, grad_tol)
 
 
+def in_both(function):
+    """The pair for `compare_function`, from a function whose first argument is either `functional` module."""
+    return functools.partial(function, F), functools.partial(function, torch.nn.functional)
+
+
 def assert_layer_refused(layer, /, *args, train=False, match=None, **kwargs):
     """Asserts that both libraries raise, when they build `layer` or when they call it."""
     with pytest.raises(TORCH_REFUSALS):

@@ -50,8 +50,9 @@ from funcnn.functional.dropout import (
     feature_alpha_dropout,
     stochastic_depth,
 )
-from funcnn.functional.embedding import embedding
-from funcnn.functional.linear import linear
+from funcnn.functional.embedding import embedding, embedding_bag
+from funcnn.functional.gumbel import gumbel_softmax
+from funcnn.functional.linear import bilinear, linear
 from funcnn.functional.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -62,6 +63,19 @@ from funcnn.functional.loss import (
     smooth_l1_loss,
 )
 from funcnn.functional.loss_classes import cross_entropy, linear_cross_entropy, nll_loss
+from funcnn.functional.loss_ctc import ctc_loss
+from funcnn.functional.loss_likelihood import gaussian_nll_loss, poisson_nll_loss
+from funcnn.functional.loss_margin import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    multilabel_soft_margin_loss,
+    soft_margin_loss,
+    triplet_margin_loss,
+    triplet_margin_with_distance_loss,
+)
 from funcnn.functional.norm import (
     batch_norm,
     group_norm,
@@ -71,6 +85,7 @@ from funcnn.functional.norm import (
     rms_norm,
 )
 from funcnn.functional.padding import pad
+from funcnn.functional.patches import fold, unfold
 from funcnn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -89,6 +104,7 @@ from funcnn.functional.recurrent import gru, gru_cell, lstm, lstm_cell, rnn, rnn
 from funcnn.functional.resize import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 from funcnn.functional.rotary import rotary_embedding, rotary_frequencies
 from funcnn.functional.routing import load_balancing_loss
+from funcnn.functional.sampling import affine_grid, grid_sample
 from funcnn.functional.sequences import pad_sequence, unpad_sequence
 from funcnn.functional.shape import flatten, unflatten
 from funcnn.functional.vectors import cosine_similarity, normalize, one_hot, pairwise_distance
@@ -100,11 +116,13 @@ __all__ = [
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "affine_grid",
     "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
@@ -115,25 +133,33 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
     "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
     "feature_alpha_dropout",
     "flatten",
+    "fold",
+    "gaussian_nll_loss",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "gru",
     "gru_cell",
+    "gumbel_softmax",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "hinge_embedding_loss",
     "huber_loss",
     "instance_norm",
     "interpolate",
@@ -149,12 +175,16 @@ __all__ = [
     "logsigmoid",
     "lstm",
     "lstm_cell",
+    "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
     "mish",
     "mse_loss",
     "multi_head_attention_forward",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
     "nll_loss",
     "normalize",
     "one_hot",
@@ -163,6 +193,7 @@ __all__ = [
     "pairwise_distance",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "poisson_nll_loss",
     "prelu",
     "relu",
     "relu6",
@@ -177,6 +208,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "smooth_l1_loss",
+    "soft_margin_loss",
     "softmax",
     "softmin",
     "softplus",
@@ -186,7 +218,10 @@ __all__ = [
     "tanh",
     "tanhshrink",
     "threshold",
+    "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
     "unflatten",
+    "unfold",
     "unpad_sequence",
 ]
 

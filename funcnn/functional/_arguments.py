@@ -17,6 +17,18 @@ def widened(x: ArrayLike, name: str = "input") -> tuple[Array, jnp.dtype]:
     return array.astype(accumulator(array.dtype)), array.dtype
 
 
+def broadcastable(**operands: ArrayLike) -> list[Array]:
+    """Returns the operands in their common dtype, and raises unless their shapes broadcast together."""
+    arrays = {name: jnp.asarray(x) for name, x in operands.items()}
+    shapes = {name: x.shape for name, x in arrays.items()}
+    try:
+        jnp.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise ValueError(f"expected shapes that broadcast together, got {shapes}.") from None
+    dtype = jnp.result_type(*arrays.values())
+    return [x.astype(dtype) for x in arrays.values()]
+
+
 def magnitude(x: Array) -> Array:
     """`abs(x)` with PyTorch's slope of 0 at zero, where that of `jnp.abs` is 1."""
     return x * jnp.sign(x)

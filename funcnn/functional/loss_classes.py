@@ -42,7 +42,7 @@ def nll_loss(
     axis = _class_axis(x.shape)
     ids = _class_ids(target, x.shape, ignore_index)
     shares = ops.shares(
-        ids, _class_weights(weight, x.shape[axis], x.dtype), x.shape[axis], ignore_index, x.dtype
+        ids, class_weights(weight, x.shape[axis], x.dtype), x.shape[axis], ignore_index, x.dtype
     )
     losses = jnp.where(ids == ignore_index, 0, -ops.pick(x, ids, axis).squeeze(axis)) * shares
     return reduce_losses(losses, reduction, shares.sum())
@@ -70,7 +70,7 @@ def cross_entropy(
     """
     x, _ = widened(input)
     labels = _checked_target(target, x.shape, ignore_index, label_smoothing)
-    weights = _class_weights(weight, x.shape[_class_axis(x.shape)], x.dtype)
+    weights = class_weights(weight, x.shape[_class_axis(x.shape)], x.dtype)
     losses = ops.cross_entropies(x, labels, weights, ignore_index, label_smoothing)
     return reduce_losses(losses, reduction, _divisor(x.shape, labels, weights, ignore_index, x.dtype))
 
@@ -111,7 +111,7 @@ def linear_cross_entropy(
         raise ValueError(f"ignore_index={ignore_index} needs class ids, but the target holds probabilities.")
     ignored = -100 if ignore_index is None else ignore_index
     labels = _checked_target(target, shape, ignored, label_smoothing)
-    weights = _class_weights(weight, len(matrix), dtype)
+    weights = class_weights(weight, len(matrix), dtype)
     project = Projection.of(matrix, bias, x.dtype)
     return projected_loss(project, x, shape, labels, weights, reduction, ignored, label_smoothing)
 
@@ -186,7 +186,8 @@ def _class_axis(shape: tuple[int, ...]) -> int:
     return min(1, len(shape) - 1)
 
 
-def _class_weights(weight: ArrayLike | None, classes: int, dtype: jnp.dtype) -> Array | None:
+def class_weights(weight: ArrayLike | None, classes: int, dtype: jnp.dtype) -> Array | None:
+    """Returns `weight` in `dtype`, and raises unless it has one factor for each class."""
     if weight is None:
         return None
     weights = jnp.asarray(weight, dtype)

@@ -2,6 +2,7 @@
 
 from funcnn.layers.activation import *
 from funcnn.layers.attention import *
+from funcnn.layers.bilinear import *
 from funcnn.layers.container import *
 from funcnn.layers.conv import *
 from funcnn.layers.dropout import *
@@ -12,9 +13,11 @@ from funcnn.layers.linear import *
 from funcnn.layers.lora import *
 from funcnn.layers.lora_off import *
 from funcnn.layers.loss import *
+from funcnn.layers.loss_margin import *
 from funcnn.layers.norm import *
 from funcnn.layers.padding import *
 from funcnn.layers.parametrizations import *
+from funcnn.layers.patches import *
 from funcnn.layers.pooling import *
 from funcnn.layers.recurrent import *
 from funcnn.layers.resize import *

@@ -18,6 +18,7 @@ class Branches(fn.Module):
 
 ROWS = [
     Row(fn.Linear(4, 3), normal(2, 5, 4)),
+    Row(fn.Bilinear(4, 2, 3), normal(2, 5, 4), normal(2, 5, 2)),
     Row(fn.Sequential(fn.Linear(3, 4), fn.Tanh(), fn.Linear(4, 2)), normal(2, 3)),
     Row(fn.MixtureOfExperts(3, 2, 4, 2), normal(2, 3)),
     Row(Branches(), normal(2, 3)),

@@ -35,6 +35,8 @@ STACKS = {
 }
 ROWS = [
     Row(fn.Embedding(5, 3), np.array([[0, 4, 4], [1, 2, 0]])),
+    Row(fn.EmbeddingBag(5, 3, padding_idx=0), np.array([[0, 4, 4], [1, 2, 3]]), label="equal"),
+    Row(fn.EmbeddingBag(5, 3, mode="max"), np.array([0, 4, 4, 1]), np.array([0, 1, 1]), label="ragged"),
     Row(fn.RotaryEmbedding(4), X),
     Row(fn.MultiheadAttention(4, 2, 0.2, add_bias_kv=True, batch_first=True), X, MEMORY, MEMORY, train=True),
     Row(ENCODER, X, src_key_padding_mask=PADDING),

@@ -6,6 +6,12 @@ from tests.data import normal
 
 LINE, IMAGE, VOLUME = normal(2, 2, 4), normal(2, 4, 2, 4), normal(2, 1, 2, 3, 2)
 
+
+class Warp(fn.Module):
+    def forward(self, x, grid):
+        return fn.functional.grid_sample(x, grid, padding_mode="reflection")
+
+
 ROWS = [
     Row(fn.Identity(), LINE),
     Row(fn.Flatten(), IMAGE),
@@ -18,6 +24,9 @@ ROWS = [
     Row(fn.PixelShuffle(2), IMAGE),
     Row(fn.PixelUnshuffle(2), IMAGE),
     Row(fn.ChannelShuffle(2), IMAGE),
+    Row(fn.Unfold(2, padding=(0, 1), stride=(2, 1)), IMAGE),
+    Row(fn.Fold((2, 3), (1, 2)), LINE),
+    Row(Warp(), IMAGE, normal(2, 1, 3, 2) / 2),
 ]
 for rank, x in enumerate([LINE, IMAGE, VOLUME], 1):
     padding = (1, -1, 0, 1, 1, 0)[: 2 * rank]

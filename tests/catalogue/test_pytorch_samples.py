@@ -18,8 +18,8 @@ MODULES = [info for info in common_modules.module_db if hasattr(fn, info.module_
 DROPPED_ARGUMENTS = ("device", "dtype", "inplace", "options")
 # Hundreds of these samples consist of the same few operations, which eager JAX compiles only once.
 EAGER = ("Transformer", "MultiheadAttention", "RNN", "GRU", "LSTM")
-# This one has about 300 samples, each with a loop to compile. Outside a search, every seventh runs.
-STRIDES = {"LinearCrossEntropyLoss": 7}
+# These have about 300 and 40 samples, each with a loop to compile. Outside a search, every seventh runs.
+STRIDES = {"LinearCrossEntropyLoss": 7, "CTCLoss": 7}
 # PyTorch refuses weights of another dtype than the input; funcnn casts them on purpose.
 MIXED_DTYPES = re.compile("expected scalar type|does not match weight dtype")
 

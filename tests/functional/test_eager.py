@@ -17,6 +17,7 @@ CASES = {
     "cross entropy": (lambda x: F.cross_entropy(x, IDS), normal(4, 3)),
     "blocked attention": (lambda x: F.scaled_dot_product_attention(x, x, x), normal(768, 1)),
     "lstm": (lambda x: F.lstm(x, None, [[WEIGHTS]]), normal(2, 2, 3)),
+    "ctc": (lambda x: F.ctc_loss(x, IDS[1:3], 4, 2), normal(4, 3)),
     "pooling": (lambda x: F.max_pool2d(x, 2), IMAGE),
     "resizing": (lambda x: F.interpolate(x, 3, mode="bilinear"), IMAGE),
 }

@@ -40,3 +40,23 @@ def test_ids_may_have_any_integer_dtype(dtype):
 def test_the_padding_row_starts_at_zero():
     weight = fn.Embedding(4, 3, padding_idx=-1).init(jax.random.key(0))["weight"]
     assert np.asarray(weight).any(axis=1).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_traced_id_out_of_range_spoils_its_bag_and_bad_offsets_spoil_all(mode):
+    @jax.jit
+    def bags(words, offsets):
+        joined = F.embedding_bag(words, TABLE, offsets, mode=mode, include_last_offset=True)
+        return F.embedding_bag(words[:4].reshape(2, 2), TABLE, mode=mode), joined
+
+    words = np.array([1, 2, 3, 300, 7])
+    equal, joined = bags(words, np.array([0, 2, 4]))
+    assert np.isnan(equal).tolist() == [[False] * 4, [True] * 4]
+    np.testing.assert_array_equal(joined, equal)
+    np.testing.assert_array_equal(bags(words, np.array([0, 0, 2]))[1], [np.zeros(4), equal[0]])
+    assert np.isnan(bags(words % 300, np.array([0, 3, 2]))[1]).all()
+
+
+def test_a_half_precision_bag_adds_up_in_float32():
+    total = jax.jit(lambda table: F.embedding_bag(np.zeros(1024, int), table, np.array([0]), mode="sum"))
+    assert total(np.ones((1, 1), jax.numpy.bfloat16)).item() == 1024

@@ -31,3 +31,20 @@ def test_a_bias_may_broadcast_to_the_output(shape):
 )
 def test_what_pytorch_refuses_is_refused(weight, bias, message):
     assert_function_refused("linear", normal(2, 3), weight, bias, match=message)
+
+
+def test_bilinear_matches_pytorch_with_the_wider_input_first():
+    compare_layer(Layer("Bilinear", 3, 2, 4), normal(2, 5, 3), normal(2, 5, 2))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(2, 3), (1, 4), (5, 3, 4)], "same leading dimensions"),
+        ([(2, 4), (2, 3), (5, 3, 4)], r"\(\.\.\., 3\) and \(\.\.\., 4\)"),
+        ([(2, 3), (2, 4), (3, 4)], r"\(out, in1, in2\)"),
+        ([(2, 3), (2, 4), (5, 3, 4), (1,)], r"bias of shape \(5,\)"),
+    ],
+)
+def test_bilinear_refuses_what_pytorch_refuses(shapes, message):
+    assert_function_refused("bilinear", *(normal(*shape) for shape in shapes), match=message)

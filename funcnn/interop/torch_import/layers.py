@@ -59,6 +59,8 @@ def _arguments(module: Any, layer: Any, children: dict[str, Any]) -> dict[str, A
         known |= {"norm": children.get("norm"), "enable_nested_tensor": False, "mask_check": False}
     if isinstance(module, torch.nn.Transformer):
         known |= {"custom_encoder": children["encoder"], "custom_decoder": children["decoder"]}
+    if isinstance(module, torch.nn.TripletMarginWithDistanceLoss):
+        known["distance_function"] = children["distance_function"]  # A plain function works only on tensors.
     if isinstance(module, torch.nn.modules.loss._Loss):
         known |= {
             name: None if t is None else t.detach().cpu().numpy() for name, t in module._buffers.items()

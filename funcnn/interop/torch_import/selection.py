@@ -336,7 +336,7 @@ def _ctc(call: _Call) -> Any:
         return NotImplemented
     x, targets, steps, lengths, *rest = call.args
     _require(torch.as_tensor(lengths).sum() == targets.count)
-    return call.function(x, targets.rows, steps, lengths, *rest, **call.kwargs)
+    return call.function(x, targets.filled(-1), steps, lengths, *rest, **call.kwargs)
 
 
 _RULES: dict[str, Callable[[_Call], Any]] = {

@@ -245,3 +245,34 @@ def test_a_replaced_or_wrapped_child_is_what_runs():
     changed = fn.replace(fn.replace(model, Doubled, "inner"), lambda _: fn.Identity(), "fc")
     out = changed.apply({"inner": params["inner"]}, arrays(data()), state=state)
     np.testing.assert_allclose(out, 2 * module.inner(data()).detach(), atol=1e-6)
+
+
+def test_bags_patches_and_losses_become_funcnns_own_layers():
+    def forward(self, x, ids):
+        y = self.own["pair"](self.own["bag"](ids.flatten(), torch.tensor([0, 2, 2])), x)
+        y = self.own["fold"](self.own["unfold"](y[None]))[0]
+        near = self.own["triplet"](y, x, -x) + self.by_function(y, x, -x) + self.by_module(y, x, -x)
+        ctc = self.own["ctc"](y.log_softmax(-1), ids[0], (3,), (2,))
+        return near, ctc, self.own["margin"](y, ids[:, 0]), self.own["normal"](y, x, 0.5)
+
+    own = {
+        "bag": nn.EmbeddingBag(4, 2, mode="max", padding_idx=3),
+        "pair": nn.Bilinear(2, 4, 4, bias=False),
+        "unfold": nn.Unfold(2, padding=(1, 0)),
+        "fold": nn.Fold((3, 4), 2, padding=(1, 0)),
+        "triplet": nn.TripletMarginWithDistanceLoss(swap=True),
+        "ctc": nn.CTCLoss(),
+        "margin": nn.MultiMarginLoss(2, weight=data(4)),
+        "normal": nn.GaussianNLLLoss(full=True),
+    }
+    module = Net(
+        forward,
+        own=nn.ModuleDict(own),
+        by_function=nn.TripletMarginWithDistanceLoss(distance_function=torch.cdist),
+        by_module=nn.TripletMarginWithDistanceLoss(distance_function=Net(lambda self, a, b: self.fc(a) * b)),
+    )
+    model, _, _ = fn.interop.from_torch(module)
+    assert [type(model.own[name]) for name in own] == [
+        getattr(fn, type(each).__name__) for each in own.values()
+    ]
+    check(module, data(), torch.tensor([[1, 2], [0, 3], [2, 2]]))

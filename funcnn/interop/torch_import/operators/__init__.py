@@ -8,7 +8,6 @@ from funcnn.interop.torch_import.operators import (  # noqa: F401
     attention,
     convolution,
     creation,
-    ctc,
     elementwise,
     embedding,
     factoring,

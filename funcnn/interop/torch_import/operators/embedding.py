@@ -8,8 +8,10 @@ from jax import Array
 from torch import Tensor
 
 from funcnn import functional as F
+from funcnn.functional.embedding import BAG_MODES
 from funcnn.interop.torch_import.cells import with_gradient_of
 from funcnn.interop.torch_import.errors import refusal
+from funcnn.interop.torch_import.operators.bridge import through_jax
 from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 
@@ -44,17 +46,9 @@ def embedding_bag(
     """The bags. PyTorch's other three results are for its own backward pass."""
     if scale_grad_by_freq:
         raise refusal("embedding_bag has no translation with scale_grad_by_freq.", "Turn that off.")
-    count, places = len(starts) - ends_too, torch.arange(len(ids))
-    rows = aten.embedding(weight, ids) if factors is None else aten.embedding(weight, ids) * factors[:, None]
-    # Padding goes to one more bag, which is dropped.
-    bags = torch.searchsorted(starts.long(), places, right=True) - 1
-    bags = bags if padding_idx is None else bags.masked_fill(ids == padding_idx % len(weight), count)
-    bags, result = bags[:, None].expand_as(rows), weight.new_zeros(count + 1, weight.shape[1])
-    if mode == 2 and len(ids):
-        # Of equal rows, only the first gets the gradient.
-        largest = result.scatter_reduce(0, bags, rows.detach(), "amax", include_self=False).gather(0, bags)
-        chosen = torch.where(rows < largest, len(ids), places[:, None])
-        first = torch.full(result.shape, len(ids)).scatter_reduce(0, bags, chosen, "amin")
-        rows = torch.where(first.gather(0, bags) == places[:, None], rows, 0)
-    result = result.scatter_reduce(0, bags, rows, "mean" if mode == 1 else "sum", include_self=False)
-    return result[:count], None, None, None
+
+    def bags(ids: Array, weight: Array, starts: Array, factors: Array | None) -> Array:
+        options: Any = {"mode": BAG_MODES[mode], "include_last_offset": ends_too, "padding_idx": padding_idx}
+        return F.embedding_bag(ids, weight, starts, per_sample_weights=factors, **options)
+
+    return through_jax(bags, ids, weight, starts, factors), None, None, None

@@ -1,5 +1,6 @@
 """Losses."""
 
+from functools import partial
 from typing import Any
 
 from jax import Array
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from funcnn import functional as F
 from funcnn.interop.torch_import.operators.bridge import through_jax
-from funcnn.interop.torch_import.registry import aten, rule
+from funcnn.interop.torch_import.registry import aten, rewrite, rule
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -33,6 +34,34 @@ def linear_cross_entropy(
 @rule(aten.nll_loss_nd, aten.nll_loss)
 def nll_loss(x: Array, target: Array, weight: Any, reduction: int, ignored: int) -> Array:
     return F.nll_loss(x, target, weight, ignore_index=ignored, reduction=_REDUCTIONS[reduction])
+
+
+@rewrite(aten.ctc_loss)
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    steps: Any,
+    lengths: Any,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Tensor:
+    loss = partial(F.ctc_loss, blank=blank, reduction=_REDUCTIONS[reduction], zero_infinity=zero_infinity)
+    return through_jax(loss, log_probs, targets, steps, lengths).to(log_probs.dtype)
+
+
+@rule(aten.multi_margin_loss)
+def multi_margin_loss(
+    x: Array, target: Array, p: int, margin: float, weight: Any, reduction: int, *, out: Any
+) -> Array:
+    return F.multi_margin_loss(x, target, p, margin, weight, reduction=_REDUCTIONS[reduction]).reshape(
+        out.shape
+    )
+
+
+@rule(aten.multilabel_margin_loss)
+def multilabel_margin_loss(x: Array, target: Array, reduction: int) -> Array:
+    return F.multilabel_margin_loss(x, target, reduction=_REDUCTIONS[reduction])
 
 
 @rule(aten.binary_cross_entropy)
