@@ -9,6 +9,7 @@ nav:
   - layers.md
   - attention.md
   - training.md
+  - optimizers.md
   - schedules.md
   - sharding.md
   - accelerators.md

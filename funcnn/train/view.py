@@ -115,7 +115,7 @@ def _reads_shapes(
 ) -> bool:
     """Whether `opt` runs other operations on one plain layer than on the stored leaves, or mixes a leaf's layers."""
 
-    def read(plain: Mapping[str, Form]) -> tuple[_Reading, Any]:
+    def read(plain: Mapping[str, Form]) -> tuple[_Reading, list[_Sources]]:
         # Leaves that were computed as one batch would all seem to come from each other.
         apart = {name: replace(form, place=None, apart=name) for name, form in {**forms, **plain}.items()}
         told = telling(opt, apart)
@@ -125,29 +125,23 @@ def _reads_shapes(
         }
 
         def update(params: Tree, grads: Tree) -> Any:
-            updates, state = told.update(
-                nest(grads), told.init(nest(params)), nest(params), value=0.0, unused={}
-            )
-            return jax.tree.map(
-                lambda update, param: update.reshape(param.shape), flatten(updates), params
-            ), state
+            updates, state = told.update(nest(grads), told.init(nest(params)), nest(params), value=0.0)
+            return jax.tree.map(lambda new, old: new.reshape(old.shape), flatten(updates), params), state
 
         reading = _Reading({slot.name: slot for slot in formed})
         names = [frozenset([name]) for name in sorted(params) if params[name] is not None]
-        traced, (_, state) = jax.make_jaxpr(update, return_shape=True)(params, params)
-        reading.follow(traced.jaxpr, names + names)
-        # The state shows where labels sent each leaf, even among optimizers whose operations are not noted.
-        return reading, jax.tree.structure(state)
+        # What the state comes from shows where labels sent each leaf, even if no operation on it is noted.
+        return reading, reading.follow(jax.make_jaxpr(update)(params, params).jaxpr, names + names)
 
     try:
-        plain, plain_state = read({slot.name: Form(slot.leaf.shape or (1,)) for slot in formed})
+        plain, plain_sources = read({slot.name: Form(slot.leaf.shape or (1,)) for slot in formed})
     except (TypeError, ValueError):
         return False  # Its masks, labels or factors, such as a rate for each layer, were made for the stored arrays.
     try:
-        stored, state = read({})
+        stored, sources = read({})
     except (TypeError, ValueError):
         return True
-    return stored.mixes or stored.formula != plain.formula or state != plain_state
+    return stored.mixes or stored.formula != plain.formula or sources != plain_sources
 
 
 @dataclass
@@ -183,6 +177,8 @@ class _Reading:
                 origin = frozenset().union(
                     *(of(atom) for atom in eqn.invars if _shape(atom) or not gives_array)
                 )
+                if is_known and not origin:
+                    origin = frozenset().union(*inputs)
                 results = [origin] * len(eqn.outvars)
                 if not is_known:
                     self._note(eqn, inputs, origin)

@@ -96,6 +96,21 @@ def test_parameters_and_state_follow_torch(name, options):
             )
 
 
+@pytest.mark.parametrize("name", ["radam", "nadam", "muon"])
+def test_one_cycle_drives_the_momentum(name):
+    torch = pytest.importorskip("torch")
+    start = {"matrix": normal(5, 3)}
+    params, _ = ours(getattr(optim, name)(optim.one_cycle_lr(0.1, total_steps=12)), start, 12)
+    tensor = torch.tensor(start["matrix"])
+    optimizer = getattr(torch.optim, TORCH[name])([tensor])
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+    for step in range(12):
+        tensor.grad = torch.tensor(gradient("matrix", (5, 3), step))
+        optimizer.step()
+        scheduler.step()
+    np.testing.assert_allclose(params["matrix"], tensor, atol=1e-5)
+
+
 def first_update(opt, params, grads):
     return jax.jit(lambda params, grads: opt.update(grads, opt.init(params), params))(params, grads)
 

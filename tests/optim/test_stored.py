@@ -103,7 +103,7 @@ def by_rank(params):
         pytest.param(optax.MultiSteps(OPTIMIZERS["muon"], 1), id="muon"),
         pytest.param(optax.chain(OPTIMIZERS["muon"], optax.clip_by_block_rms(0.01)), id="a norm after it"),
         pytest.param(
-            optax.partition({"True": optim.sgd(1.0, 0.9), "False": optim.sgd(0.1)}, by_rank), id="labels"
+            optax.partition({"True": optim.sgd(1.0), "False": optim.sgd(0.1)}, by_rank), id="labels"
         ),
     ],
 )
