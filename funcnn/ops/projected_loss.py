@@ -19,7 +19,7 @@ from funcnn.ops.chunks import map_rows, sum_rows
 from funcnn.ops.dispatch import kernel
 from funcnn.ops.linear import linear
 from funcnn.ops.loss import cross_entropies
-from funcnn.ops.wide import standing_for, wide_linear
+from funcnn.ops.wide import narrowed_linear, standing_for
 
 # A chunk has about this many logits, unless too few rows would make its products slow.
 _CHUNK_LOGITS = 2**22
@@ -50,13 +50,12 @@ class Projection:
         )
 
     def __call__(self, x: Array) -> Array:
-        # A GPU adds a chunk's gradient to the sum within its product, if that product's result is float32.
-        wide = x.dtype == jnp.bfloat16
-        values = self.values.astype(self.wide.dtype) if wide else self.values
-        matrix = lax.collapse(standing_for(values, self.wide), 0, -1)
-        logits = (wide_linear if wide else linear)(
-            x, matrix, None if self.bias is None else self.bias.ravel()
-        )
+        values, wide = (lax.collapse(matrix, 0, -1) for matrix in (self.values, self.wide))
+        bias = None if self.bias is None else self.bias.ravel()
+        if x.dtype == jnp.bfloat16:  # A GPU then adds each chunk's gradient to the sum within its product.
+            logits = narrowed_linear(x, wide, bias, values)
+        else:
+            logits = linear(x, standing_for(values, wide), bias)
         return logits.reshape(*x.shape[:-1], *self.values.shape[:-1])
 
 

@@ -38,22 +38,23 @@ standing_for.defjvp(lambda arrays, slopes: (standing_for(*arrays), slopes[1].ast
 @kernel
 def wide_linear(x: Array, weight: Array, bias: Array | None) -> Array:
     """`linear` in the dtype of `x`."""
-    return _wide_linear(x, weight, bias)
+    return narrowed_linear(x, weight, bias, lax.stop_gradient(weight).astype(x.dtype))
 
 
 @jax.custom_jvp
-def _wide_linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    return linear(x, weight.astype(x.dtype), bias)
+def narrowed_linear(x: Array, weight: Array, bias: Array | None, narrow: Array) -> Array:
+    """`wide_linear`, given the weight's values in the dtype of `x`. `weight` itself is never read."""
+    return linear(x, narrow, bias)
 
 
-@partial(_wide_linear.defjvp, symbolic_zeros=True)
-def _wide_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    x, weight, _ = primals
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+@partial(narrowed_linear.defjvp, symbolic_zeros=True)
+def _narrowed_linear_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, weight, bias, narrow = primals
+    moving = {i: t for i, t in enumerate(tangents[:3]) if not isinstance(t, SymbolicZero | None)}
     change = moving.pop(1, None)
 
     def of_the_others(others: dict[int, Array]) -> Array:
-        return linear(others.get(0, x), weight.astype(x.dtype), others.get(2, primals[2]))
+        return linear(others.get(0, x), standing_for(narrow, weight), others.get(2, bias))
 
     if not moving:
         return of_the_others({}), _widened_product(x, change)
