@@ -33,7 +33,8 @@ def _for_cpu(tokens: int, mean: int, experts: int, size: int) -> Tiling:
 
 def _for_accelerator(tokens: int, mean: int, experts: int, size: int) -> Tiling:
     """A round must outlast the launches of its kernels, so small experts share one."""
-    return Tiling((min(tokens, _rounded(mean, 128), 1024),), max(1, min(experts, 2**26 // size)))
+    height, lanes = min(tokens, _rounded(mean, 128), 4096), max(1, min(experts, 2**26 // size))
+    return Tiling((height, height // 4) if height >= 512 else (height,), lanes)
 
 
 def _rounded(size: int, multiple: int) -> int:
