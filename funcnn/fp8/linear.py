@@ -254,6 +254,15 @@ def convert_to_float8_training(
     return replace(model, build, lambda module, _: id(module) in chosen)
 
 
+def compiler_options(model: Module) -> dict[str, Any] | None:
+    """What XLA needs to know to compile a model's FP8 products well, if it has any.
+
+    On a GPU it would time many Triton kernels for each product, which triples the compilation, and then call cuBLASLt.
+    """
+    has_fp8 = any(isinstance(layer, FP8Linear) for _, layer in walk(model))
+    return {"xla_gpu_enable_triton_gemm": False} if has_fp8 else None
+
+
 def _chosen(model: Module, where: Where | None) -> set[int]:
     """The ids of the `Linear` layers to convert. A glob chooses those inside the modules that it names."""
     if callable(where) and not isinstance(where, type):

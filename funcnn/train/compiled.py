@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding
 from funcnn.core import Module
 from funcnn.core.batch import as_arrays
 from funcnn.core.explicit import auto, auto_context, explicit_mesh, on_auto_axes, retyped, to_auto, typed_like
-from funcnn.core.placement import check_alive
+from funcnn.core.placement import check_alive, is_staging
+from funcnn.fp8.linear import compiler_options
 from funcnn.train import placement
 from funcnn.train.faults import Faults
 from funcnn.train.objective import Metrics
@@ -25,6 +26,7 @@ class Step:
         self, model: Module, step: Callable[..., tuple[TrainState, Metrics]], faults: Faults
     ) -> None:
         self._model, self._step, self._faults = model, step, faults
+        self._options = compiler_options(model)
         self._programs: dict[Any, Any] = {}
         self._last: tuple[object, Any, Any] = (None, None, None)
 
@@ -65,11 +67,15 @@ class Step:
             jax.tree.map(lambda leaf: placement.sharding_of(leaf) or everywhere, run) if on_mesh else None
         )
         split = placement.split_of(self._model, run.params, batch)
-        key = (jax.tree.structure(run), tuple(jax.tree.leaves(places)), split)
+        # JAX takes options only for the outermost program.
+        options = None if self._options is None or _is_nested(run, batch) else self._options
+        key = (jax.tree.structure(run), tuple(jax.tree.leaves(places)), split, options is None)
         if key not in self._programs:
             step = functools.partial(self._on_auto_axes, places and places.params, split)
             out_shardings = (places, everywhere) if on_mesh else None
-            self._programs[key] = jax.jit(step, donate_argnums=0, out_shardings=out_shardings)
+            self._programs[key] = jax.jit(
+                step, donate_argnums=0, out_shardings=out_shardings, compiler_options=options
+            )
         return self._programs[key], run
 
     def _on_auto_axes(
@@ -115,6 +121,10 @@ class Evaluation:
         if not isinstance(run, TrainState):
             check_run(run)
         return self._program(placement.split_of(self._model, run.params, batch))
+
+
+def _is_nested(*trees: Any) -> bool:
+    return is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def check_run(run: TrainState) -> None:

@@ -141,6 +141,16 @@ def test_the_output_has_the_wider_or_autocasts_dtype(given_dtype, autocast, expe
     assert error(y, np.asarray(x, np.float32) @ params["weight"].T) < 0.1
 
 
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_a_bfloat16_output_is_the_float32_one_rounded_at_every_magnitude(recipe):
+    layer = FP8Linear(32, 8, bias=False, recipe=recipe)
+    apply = jax.jit(lambda weight, x: layer.apply({"weight": weight}, x))
+    for size in 1e-12, 1.0, 1e12:
+        arrays = [(size * normal(rows, 32, seed=rows)).astype(jnp.bfloat16) for rows in (8, 4)]
+        wide = apply(*(array.astype(np.float32) for array in arrays))
+        np.testing.assert_array_equal(apply(*arrays), wide.astype(jnp.bfloat16))
+
+
 def test_scales_stay_float32_when_parameters_are_half():
     layer = FP8Linear(8, 8, recipe="delayed", weight_dtype=jnp.float16)
     params = init(layer, dtype=jnp.float16)
@@ -263,7 +273,7 @@ def test_cuda_gets_three_fp8_products_a_layer(recipe):
 
 @pytest.mark.gpu
 def test_a_gpu_runs_the_products_in_cublaslt():
-    capability = getattr(jax.devices()[0], "compute_capability", "")
+    capability = getattr(jax.devices("gpu")[0], "compute_capability", "")
     if not re.fullmatch(r"\d+\.\d+", capability) or float(capability) < 8.9:
         pytest.skip("needs an NVIDIA GPU with FP8 tensor cores")
     lowered = traced_passes(FP8Linear(256, 256), 256).lower()

@@ -33,6 +33,13 @@ def movement(model, run):
     return jax.tree.map(np.subtract, *fp8.dequantize((run.params, init(model))))
 
 
+def test_an_fp8_step_runs_inside_another_program():
+    model, opt = convert(fn.Linear(16, 16)), fn.optim.sgd(1.0)
+    step = fn.train_step(model, mse, opt)
+    nested = jax.jit(step)(fn.TrainState.create(init(model), opt), BATCH)[0]
+    assert_identical(nested.params, step(fn.TrainState.create(init(model), opt), BATCH)[0].params)
+
+
 @pytest.fixture(scope="module")
 def float32_step():
     run, (metrics,) = train(MLP(), fn.optim.sgd(1.0))

@@ -59,6 +59,15 @@ def test_float32_products_keep_their_precision_unless_another_is_chosen(name):
         assert precisions(*LAYERS[name]) == [False] * 3
 
 
+def test_weights_that_are_stored_as_float16_do_not_lower_the_precision_of_a_float32_model():
+    model = fn.Sequential(fn.fp8.FP8Linear(4, 4, weight_dtype=jnp.float16), Bare())
+    traced = jax.jit(model.apply).trace(jax.eval_shape(model.init, KEY), normal(2, 4))
+    bare = re.findall(
+        r"dot_general.*\(tensor<2x4xf32>.*", traced.lower(lowering_platforms=("cuda",)).as_text()
+    )
+    assert ["HIGHEST" in line for line in bare] == [True]
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_half_precision_products_run_at_full_speed(name):
     model, shape = LAYERS[name]

@@ -34,6 +34,16 @@ def test_an_h100_multiplies_in_fp8(name):
     assert " dot(" not in text
 
 
+def test_a_step_has_the_library_write_bfloat16_activations_and_float32_weight_gradients():
+    layers = fn.Sequential(*(fn.fp8.FP8Linear(256, 256, bias=False) for _ in range(2)))
+    model, opt, plan = fn.autocast(layers, jnp.bfloat16), fn.optim.sgd(0.1), plan_on("h100")
+    step = fn.train_step(model, lambda model, x: jnp.square(model(x)).sum(), opt)
+    run = fn.TrainState.create(plan.shard(jax.eval_shape(model.init, jax.random.key(0))), opt)
+    batch = plan.shard_batch(jax.ShapeDtypeStruct((256, 256), jnp.bfloat16))
+    text = fn.sharding.estimate(step, run, batch, compiler_options=QUICKLY).compiled.as_text()
+    assert sorted(re.findall(r"= \((\w+).*matmul\$f8", text)) == ["bf16"] * 3 + ["f32"] * 2
+
+
 def test_an_a100_compiles_every_recipe():
     text = compiled_passes("a100", RECIPES.values())
     assert "f8e4m3fn[" in text and "$f8" not in text
