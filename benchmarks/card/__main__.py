@@ -60,21 +60,25 @@ def _arguments(argv):
         "--only", nargs="+", default=[""], metavar="TEXT", help="jobs whose names hold a text"
     )
     parser.add_argument("--seconds", type=float, default=465, help="the limit of the whole run (default 465)")
+    parser.add_argument(
+        "--wide", action="store_true", help="time six blocks of Llama 3 8B in place of the 1B"
+    )
     parser.add_argument("--batch", type=int, help=f"rows of {llama.Size.length} tokens (default 4)")
     parser.add_argument("--peak", type=float, help="the card's dense bfloat16 TFLOP/s, if it is not known")
     parser.add_argument("--out", type=Path, default=Path("runs/card"), help="default runs/card")
     args = parser.parse_args(argv)
     if any(value is not None and not value > 0 for value in (args.seconds, args.batch, args.peak)):
         parser.error("--seconds, --batch and --peak must be positive")
-    if args.tiny and args.batch:
-        parser.error("--tiny has a batch of its own")
+    if args.tiny and (args.batch or args.wide):
+        parser.error("--tiny has a batch and a width of its own")
     return args
 
 
 def main(argv=None):
     args = _arguments(argv)
     end = time.monotonic() + args.seconds
-    size = llama.TINY if args.tiny else llama.Size(args.batch or llama.Size.batch)
+    size = llama.TINY if args.tiny else llama.WIDE if args.wide else llama.Size()
+    size = dataclasses.replace(size, batch=args.batch or size.batch)
     environment = QUICK_CPU if args.tiny else {}
     sharing = environment | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     survey = work(["survey"], size, end, sharing)["survey"]

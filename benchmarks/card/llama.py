@@ -46,6 +46,8 @@ class Size:
         return 6 * self.batch * self.length * (self.depth * block + self.vocabulary * self.width)
 
 
+# Six of the 32 blocks of Llama 3 8B, with as large a share of its vocabulary.
+WIDE = Size(vocabulary=24064, width=4096, hidden=14336, depth=6)
 TINY = Size(batch=2, length=16, vocabulary=96, width=64, hidden=96, depth=1, heads=4, groups=2)
 
 

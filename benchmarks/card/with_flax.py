@@ -81,4 +81,5 @@ class Trainer(with_jax.Trainer):
 
         variables = jax.tree.map_with_path(fill, jax.eval_shape(model.init, jax.random.key(0), self.ids))
         self.run = variables, OPTIMIZER.init(variables["params"])
-        self.update = jax.jit(partial(update, model), donate_argnums=0)
+        options = {"xla_gpu_enable_triton_gemm": False} if fp8 else None  # As funcnn compiles its FP8 steps.
+        self.update = jax.jit(partial(update, model), donate_argnums=0, compiler_options=options)
