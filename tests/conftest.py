@@ -1,7 +1,8 @@
-"""Settings for every test: eight simulated devices, seeded Hypothesis, quick compilation, and the `gpu` marker."""
+"""Settings for every test: eight simulated devices, seeded Hypothesis, quick compilation, and runs on a GPU."""
 
 import gc
 import os
+import sys
 from unittest import mock
 
 import jax
@@ -24,13 +25,37 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--optimize", action="store_true", help="generate machine code as users' programs do")
+    parser.addoption(
+        "--gpu", action="store_true", help="run on a GPU, and skip the tests that need several devices"
+    )
 
 
 def pytest_configure(config):
-    optimize = config.getoption("--optimize")
+    if config.getoption("--gpu"):
+        use_one_gpu()
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+    optimize = config.getoption("--optimize") or config.getoption("--gpu")
     share_compilations(config.rootpath / ".jax_cache" / ("optimized" if optimize else "quick"))
     if not optimize:
         compile_quickly()
+
+
+def use_one_gpu():
+    """A test is skipped when it asks for the devices or for a mesh."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
+    devices = jax.devices
+
+    def skip(*_, **__):
+        pytest.skip("needs several devices", allow_module_level=True)
+
+    def unless_for_a_mesh(*backend):
+        caller = sys._getframe(1).f_globals["__name__"]
+        is_for_mesh = caller.startswith(("tests.", "funcnn.sharding.meshes")) and not backend
+        return skip() if is_for_mesh else devices(*backend)
+
+    jax.devices, jax.make_mesh = unless_for_a_mesh, skip
 
 
 def share_compilations(folder):
@@ -52,5 +77,5 @@ def compile_quickly():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
+        pytest.skip("needs a GPU, and --gpu")

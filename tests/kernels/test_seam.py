@@ -18,7 +18,8 @@ from tests.forms import assert_same_values, gradient, plain
 def test_a_jitted_function_follows_reference_kernels_both_ways():
     same = kernel(lambda x: x)
     KERNELS.remove(same)
-    same.register("cpu", forward=jnp.negative)
+    for platform in "cpu", "cuda":
+        same.register(platform, forward=jnp.negative)
     inner = jax.jit(lambda x: same(x))
     for function in inner, jax.jit(lambda x: inner(x)), same:
         assert [f(jnp.ones(())) for f in (function, plain(function), function)] == [-1, 1, -1]
