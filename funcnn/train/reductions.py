@@ -1,43 +1,16 @@
-"""Cutting a loss function where it sums over the batch, so that microbatches give the whole batch's result.
+"""A loss function in two halves: what each microbatch gives, and what makes the whole batch's metrics of that."""
 
-The mean of `total / count` over microbatches is not the whole batch's `total / count`. So the function is traced for
-a microbatch and for the whole batch, and a value that has another shape in the second trace has rows. Each microbatch
-gives the sums over its rows. What follows those sums runs once, on their totals, as the whole batch's trace has it.
-"""
-
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Var
 
 from funcnn.core.precision import accumulator
-from funcnn.train.terms import Terms
-from funcnn.train.traces import Trace, Twins, has_rows, is_floating, shape_of
-
-# From one value for each microbatch, stacked, to the whole batch's.
-Merge = Callable[[Array], Array]
-
-_MERGES: dict[str, Any] = {
-    "reduce_sum": jnp.sum,
-    "dot_general": jnp.sum,
-    "scatter-add": jnp.sum,
-    "reduce_max": jnp.max,
-    "reduce_min": jnp.min,
-    "reduce_or": jnp.any,
-    "reduce_and": jnp.all,
-}
-_LINEAR = ("add", "add_any", "sub", "neg", "convert_element_type")
-
-
-class _Cut(NamedTuple):
-    """A value that each microbatch gives, and how those become a value of the whole batch's trace."""
-
-    micro: Any
-    merge: Merge
+from funcnn.train.cuts import Cuts, Size
+from funcnn.train.traces import Trace, is_floating, shape_of
 
 
 class Reductions:
@@ -47,135 +20,78 @@ class Reductions:
     over the microbatches if it is floating point, and is otherwise added up.
 
     Args:
-        function: Its metrics are a dict with a `"loss"`.
-        args: Its arguments before the key.
-        rng: The key, or None. Each microbatch has another.
-        micro: One microbatch.
-        whole: The whole batch.
+        micro: The function's trace for each group of microbatches. Its metrics are a dict with a `"loss"`.
+        whole: Its trace for the whole batch.
+        batch: The whole batch.
         shares: The weight of each microbatch in an average.
         average_loss: Whether the loss is averaged by `shares`, however it was computed.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Any,
-        rng: Any,
-        micro: Any,
-        whole: Any,
-        shares: Array,
-        average_loss: bool,
+        self, micro: Sequence[Trace], whole: Trace, batch: Any, shares: Array, average_loss: bool
     ) -> None:
-        self._micro, self._whole = (Trace(function, args, rng, batch) for batch in (micro, whole))
-        self._shares = shares
-        structures: list[Any] = [jax.tree.structure(tree) for tree in self._micro.results]
-        self._metrics, self._rest = structures
-        if self._metrics != jax.tree.structure(self._whole.results[0]):
-            raise ValueError("accumulate needs the same metrics for a microbatch as for the whole batch.")
-        self._outputs = self._whole.outputs[: self._metrics.num_leaves]
-        twins = Twins(self._micro, self._whole, zip(self._micro.outputs, self._outputs, strict=False))
-        self._terms = Terms(self._micro, self._whole, twins, len(shares))
+        self._whole, self._shares = whole, shares
+        self._sizes = [Size(trace, whole, at_hand=True) for trace in micro]
+        self._metrics: Any = jax.tree.structure(whole.results[0])
+        self._outputs = whole.outputs[: self._metrics.num_leaves]
         loss = self._metrics.unflatten(self._outputs)["loss"]
-        self._cuts: dict[Var, _Cut] = {}
-        self._inexact: set[Var] = set()
-        makers = {var: (small, big) for small, big in twins.eqns for var in big.outvars}
-        for var in [*self._whole.jaxpr.invars, *self._whole.makers]:
-            if var is loss and average_loss:
-                self._cuts[var] = _Cut(twins.micro[var], self._average)
-            elif var in twins.micro and not self._decide(twins.micro[var], var, makers.get(var)):
-                self._inexact.add(var)
-
-        used, behind_loss = (self._whole.behind(ends, self._cuts)[1] for ends in (self._outputs, [loss]))
-        self._cuts = {var: cut for var, cut in self._cuts.items() if var in used}
+        if not average_loss and isinstance(loss, Var) and any(s.calls.is_refused(loss) for s in self._sizes):
+            raise ValueError(
+                "accumulate cannot give the whole batch's loss: its rows meet inside a jax.checkpoint, a loop or a "
+                "function with a custom derivative, as in a contrastive loss or a normalisation over the batch. Use "
+                "accumulate=1, or pass weight=lambda micro: 1 for the mean of the microbatches' own losses."
+            )
+        cuts = Cuts(whole, self._sizes, loss if average_loss else None).at
+        used, behind_loss = (whole.behind(ends, cuts)[1] for ends in (self._outputs, [loss]))
+        self._cuts = {var: cut for var, cut in cuts.items() if var in used}
         self.in_loss = [i for i, var in enumerate(self._cuts) if var in behind_loss and is_floating(var)]
         """The positions of the parts through which the loss can have a gradient."""
-        batch = dict(zip(self._whole.batch, jax.tree.leaves(whole), strict=True))
-        statistics = self._terms.statistics
-        self._statistics = dict(zip(statistics, self._whole.run([*statistics.values()], batch), strict=True))
+        given = dict(zip(whole.batch, jax.tree.leaves(batch), strict=True))
+        self._statistics = [
+            dict(zip(wanted, whole.run([*wanted.values()], given), strict=True))
+            for wanted in (size.terms.statistics for size in self._sizes)
+        ]
 
-    def parts(self, *args: Any, effects: bool = True) -> tuple[list[Array], Any]:
-        """What one microbatch gives to `finish`, and the rest of the function's result."""
-        trace, cuts = self._micro, [cut.micro for cut in self._cuts.values()]
-        inputs = dict(zip(trace.jaxpr.invars, jax.tree.leaves(args), strict=True)) | self._statistics
+    def parts(self, group: int, *args: Any, effects: bool = True) -> tuple[list[Array], Any]:
+        """What one microbatch of a group gives to `finish`, and the rest of the function's result."""
+        trace, cuts = self._sizes[group].trace, [cut.micro[group] for cut in self._cuts.values()]
+        inputs = dict(zip(trace.jaxpr.invars, jax.tree.leaves(args), strict=True)) | self._statistics[group]
         values = trace.run(cuts + trace.outputs[len(self._outputs) :], inputs, effects)
-        return [jnp.asarray(v) for v in values[: len(cuts)]], self._rest.unflatten(values[len(cuts) :])
+        rest = jax.tree.unflatten(jax.tree.structure(trace.results[1]), values[len(cuts) :])
+        return [jnp.asarray(value) for value in values[: len(cuts)]], rest
 
-    def finish(self, parts: Sequence[Array]) -> dict[str, Any]:
-        """The whole batch's metrics, from the stacked parts of all microbatches."""
-        merged = {var: cut.merge(part) for (var, cut), part in zip(self._cuts.items(), parts, strict=True)}
+    def finish(self, groups: Sequence[Sequence[Array]]) -> dict[str, Any]:
+        """The whole batch's metrics, from each group's stacked parts."""
+        merged = {
+            var: _joined(shape_of(var), parts) if cut.merge == "rows" else self._merged(cut.merge, parts)
+            for (var, cut), *parts in zip(self._cuts.items(), *groups, strict=True)
+        }
         return self._metrics.unflatten(map(jnp.asarray, self._whole.run(self._outputs, merged)))
 
-    def _decide(self, micro: Any, whole: Var, makers: tuple[JaxprEqn, JaxprEqn] | None) -> bool:
-        """Cuts at a value, unless it can follow from earlier cuts. Returns whether it is then the whole batch's."""
-        if has_rows(micro, whole):
-            rows = self._terms.value(micro, whole)
-            self._cuts[whole] = _Cut(micro if rows is None else rows, partial(_joined, shape_of(whole)))
-            return True
-        varies = whole in self._whole.varying
-        if makers is not None:
-            small, big = makers
-            if any(map(has_rows, small.invars, big.invars)):
-                if self._merges(big) and (part := self._terms.results(small, big)[0]) is not None:
-                    self._cuts[whole] = _Cut(part, partial(_merged, _MERGES[big.primitive.name]))
-                    return True
-            elif varies or whole not in self._whole.from_model or not any(map(shape_of, big.invars)):
-                # Anything else, such as a penalty on the weights, would stack a copy of them for each microbatch.
-                if not any(isinstance(atom, Var) and atom in self._inexact for atom in big.invars):
-                    return True
-                if _is_linear(small, big) and not self._shares_a_statistic(big):
-                    return False
-        self._cuts[whole] = _Cut(micro, self._average if whole in self._whole.from_batch else _common)
-        return not varies
-
-    def _shares_a_statistic(self, eqn: JaxprEqn) -> bool:
-        """Whether an exact operand holds a value of which an averaged one read each microbatch's own.
-
-        A logsumexp adds back the maximum that it took from its terms, and both must be the same maximum.
-        """
-        whole, operands = self._whole, {atom for atom in eqn.invars if isinstance(atom, Var)}
-        exact = whole.behind([*(operands - self._inexact)], self._cuts)[1] & self._cuts.keys()
-        averaged = whole.behind([*(operands & self._inexact)], ())[1]
-        return bool(exact & averaged & whole.from_model & whole.from_batch)
-
-    def _merges(self, eqn: JaxprEqn) -> bool:
-        if eqn.primitive.name != "scatter-add":
-            return eqn.primitive.name in _MERGES
-        start = self._whole.makers.get(eqn.invars[0]) if isinstance(eqn.invars[0], Var) else None
-        filled = start is not None and start.primitive.name == "broadcast_in_dim" and start.invars[0]
-        return isinstance(filled, Literal) and filled.val == 0
-
-    def _average(self, parts: Array) -> Array:
-        if not jnp.issubdtype(parts.dtype, jnp.inexact):
-            return parts.sum(0).astype(parts.dtype)
-        shares = self._shares.astype(accumulator(parts.dtype)).reshape(-1, *[1] * (parts.ndim - 1))
-        # A microbatch with nothing to average has a NaN mean, which must count as zero.
-        return jnp.where(shares == 0, 0, parts * shares).sum(0).astype(parts.dtype)
+    def _merged(self, merge: str, groups: Sequence[Array]) -> Array:
+        parts = jnp.concatenate(groups)
+        is_inexact = jnp.issubdtype(parts.dtype, jnp.inexact)
+        if merge == "common":  # Only a buffer or a draw differs between microbatches.
+            return parts.mean(0) if is_inexact else parts[-1]
+        if merge == "average" and is_inexact:
+            shares = self._shares.astype(accumulator(parts.dtype)).reshape(-1, *[1] * (parts.ndim - 1))
+            # A microbatch with nothing to average has a NaN mean, which must count as zero.
+            return jnp.where(shares == 0, 0, parts * shares).sum(0).astype(parts.dtype)
+        return getattr(jnp, "sum" if merge == "average" else merge)(parts, axis=0).astype(parts.dtype)
 
 
-def _common(parts: Array) -> Array:
-    """A value that does not come from the rows. Only a buffer or a draw differs between microbatches."""
-    return parts.mean(0) if jnp.issubdtype(parts.dtype, jnp.inexact) else parts[-1]
-
-
-def _is_linear(small: JaxprEqn, big: JaxprEqn) -> bool:
-    """Whether the operation gives the average of its results for the average of its operands."""
-    name = big.primitive.name
-    factors = list(zip(small.invars, big.invars, strict=True))[name == "div" :]
-    same = (isinstance(a, Literal) and isinstance(b, Literal) and a.val == b.val for a, b in factors)
-    return name in _LINEAR or (name in ("mul", "div") and any(same))
-
-
-def _merged(reduce: Callable[..., Array], parts: Array) -> Array:
-    return reduce(parts, axis=0).astype(parts.dtype)
-
-
-def _joined(shape: tuple[int, ...], parts: Array) -> Array:
+def _joined(shape: tuple[int, ...], groups: Sequence[Array]) -> Array:
     """A value with an entry for each row, in whichever dimension has them."""
-    micro = parts.shape[1:]
-    for axis in range(len(micro)):
-        if shape == (*micro[:axis], micro[axis] * len(parts), *micro[axis + 1 :]):
-            return jnp.moveaxis(parts, 0, axis).reshape(shape)
+    for axis in range(len(shape)):
+        before, after = shape[:axis], shape[axis + 1 :]
+        fits = all(
+            g.ndim == len(shape) + 1 and g.shape[1:] == (*before, g.shape[axis + 1], *after) for g in groups
+        )
+        if fits and sum(len(g) * g.shape[axis + 1] for g in groups) == shape[axis]:
+            return jnp.concatenate(
+                [jax.lax.collapse(jnp.moveaxis(g, 0, axis), axis, axis + 2) for g in groups], axis
+            )
     raise ValueError(
-        f"accumulate cannot join a metric of shape {micro} for each microbatch into the whole batch's {shape}. "
-        "Return a value for each row, or reduce it."
+        f"accumulate cannot join a metric of shape {groups[0].shape[1:]} for each microbatch into the whole batch's "
+        f"{shape}. Return a value for each row, or reduce it."
     )

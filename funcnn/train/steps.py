@@ -125,9 +125,7 @@ def train_step(
             rng=_step_key(run),
             method=at_step(loss, run.step),
         )
-        return (
-            one(batch) if accumulate == 1 else jax.lax.map(one, accumulation.split(batch, accumulate, None))
-        )
+        return one(batch) if accumulate == 1 else accumulation.on_each(one, batch, accumulate)
 
     # A dynamic scale finds its level by overflowing now and then, which is no fault.
     dynamic = loss_scale == "dynamic"

@@ -5,25 +5,33 @@ all microbatches would be several times the loss. So the terms are computed agai
 """
 
 import math
+from fractions import Fraction
 from typing import Any
 
-import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from funcnn.train.traces import Trace, Twins, has_rows, is_floating, shape_of
-
-_ARITHMETIC = ("add", "sub", "mul", "div")
+from funcnn.train.traces import ARITHMETIC, Trace, Twins, differ, has_rows, is_floating, shape_of
 
 
 class Terms:
     """Adds to the microbatch's trace the equations that read the whole batch's statistics.
 
+    Args:
+        micro: The microbatch's trace.
+        whole: The whole batch's.
+        twins: What the two share.
+        ratio: How many times as many rows the whole batch has.
+        mixed: The results of calls inside which the rows meet.
+        at_hand: Whether the whole batch is. If not, no term that needs its statistics is known.
+
     Attributes:
         statistics: Further inputs of the microbatch's trace, with the value of the whole batch's that each is.
     """
 
-    def __init__(self, micro: Trace, whole: Trace, twins: Twins, count: int) -> None:
-        self._micro, self._whole, self._count = micro, whole, count
+    def __init__(
+        self, micro: Trace, whole: Trace, twins: Twins, ratio: Fraction, mixed: set[Var], at_hand: bool
+    ) -> None:
+        self._micro, self._whole, self._ratio, self._at_hand = micro, whole, ratio, at_hand
         self.statistics: dict[Var, Var] = {}
         self._restated: dict[Var, Any] = {}
         with_rows = (var for var, atom in twins.micro.items() if has_rows(atom, var))
@@ -31,13 +39,14 @@ class Terms:
         for small, big in twins.eqns:
             if not all(map(self._is_statistic, small.outvars, big.outvars)):
                 self._restated |= zip(big.outvars, self.results(small, big), strict=True)
+                self._restated |= dict.fromkeys(mixed.intersection(big.outvars))
 
     def results(self, small: JaxprEqn, big: JaxprEqn) -> list[Any]:
         """What the microbatch's equation gives within the whole batch. None where that needs the other rows."""
         pairs = list(zip(small.invars, big.invars, strict=True))
         operands = [self.value(*pair) for pair in pairs]
         is_known = all(operand is not None for operand in operands)
-        if small.primitive.name in _ARITHMETIC:
+        if small.primitive.name in ARITHMETIC:
             # The model's outputs for other microbatches are not at hand.
             is_known &= not any(self._is_statistic(*pair) and self._needs_model(pair[1]) for pair in pairs)
         elif not is_known and any(map(self._is_weight, big.invars)):
@@ -52,15 +61,16 @@ class Terms:
         """One value of `results`."""
         if has_rows(micro, whole):
             is_table = is_floating(whole) and (isinstance(whole, Literal) or whole in self._whole.consts)
-            if is_table or math.prod(shape_of(whole)) != math.prod(shape_of(micro)) * self._count:
+            if is_table or math.prod(shape_of(whole)) != math.prod(shape_of(micro)) * self._ratio:
                 return None  # NumPy made it for this number of rows, or it has a value for each pair of them.
         # An integer may be an index into the microbatch.
         may_change = micro.aval == whole.aval and is_floating(whole)
         if isinstance(whole, Literal):
-            differs = isinstance(micro, Literal) and not np.array_equal(micro.val, whole.val)
-            return whole if may_change and differs else micro
+            return (whole if self._at_hand else None) if may_change and differ(micro, whole) else micro
         is_known = whole in self._restated or self._needs_model(whole)
         if may_change and self._is_statistic(micro, whole) and not is_known:
+            if not self._at_hand:
+                return None
             self._restated[whole] = Var(whole.aval)
             self.statistics[self._restated[whole]] = whole
         return self._restated.get(whole, micro)

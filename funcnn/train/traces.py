@@ -5,36 +5,26 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
 
+ARITHMETIC = ("add", "sub", "mul", "div")
+LINEAR = ("add", "add_any", "sub", "neg", "convert_element_type")
 
-class Trace:
-    """`function(*args, rng, batch)`, with the values that depend on each kind of argument.
 
-    Attributes:
-        from_batch: The values that come from the rows of the batch.
-        varying: Those, and the random ones: all that differs from one microbatch to the next.
-        from_model: The values that need more than the batch: a parameter, a buffer or a key.
-    """
+class Flat:
+    """The equations of a jaxpr, with those of each jitted function in place of its call."""
 
     # The primitives that are inlined, and the parameter that holds the body of each.
     calls: ClassVar = {"jit": "jaxpr"}
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], rng: Any, batch: Any) -> None:
-        closed, self.results = jax.make_jaxpr(function, return_shape=True)(*args, rng, batch)
-        self.jaxpr = closed.jaxpr
-        self.consts = dict(zip(self.jaxpr.constvars, closed.consts, strict=True))
+    def __init__(self, jaxpr: Jaxpr, consts: Sequence[Any] = ()) -> None:
+        self.jaxpr = jaxpr
+        self.consts = dict(zip(jaxpr.constvars, consts, strict=False))
         self.eqns: list[JaxprEqn] = []
-        self.outputs = self._inline(self.jaxpr, {var: var for var in [*self.consts, *self.jaxpr.invars]})
+        self.outputs = self._inline(jaxpr, {var: var for var in [*jaxpr.constvars, *jaxpr.invars]})
         self.makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
-
-        *own, key, rows = jax.tree.unflatten(jax.tree.structure((*args, rng, batch)), self.jaxpr.invars)
-        self.batch, keys = jax.tree.leaves(rows), jax.tree.leaves(key)
-        frozen = [var for var, value in self.consts.items() if isinstance(value, jax.core.Tracer)]
-        self.from_batch = self.downstream(filter(shape_of, self.batch))
-        self.varying = self.from_batch | self.downstream(keys)
-        self.from_model = self.downstream([*jax.tree.leaves(own), *frozen, *keys])
 
     def _inline(self, jaxpr: Jaxpr, names: dict[Var, Any]) -> list[Any]:
         """Adds the equations of `jaxpr`, and of each jitted function in it."""
@@ -59,7 +49,8 @@ class Trace:
         """The function that `eqn` calls, if it is to be inlined."""
         name = eqn.primitive.name
         if name == "custom_jvp_call" and eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "_softmax":
-            return eqn.params["call_jaxpr"]  # It may sum over rows, and its rule is the plain derivative.
+            # Whether `jax.nn.softmax` is such a call depends on JAX's version. Its rule is the plain derivative.
+            return eqn.params["call_jaxpr"]
         return eqn.params[self.calls[name]] if name in self.calls else None
 
     def add(self, eqn: JaxprEqn, operands: list[Any]) -> list[Var]:
@@ -67,6 +58,33 @@ class Trace:
         results = [var if isinstance(var, DropVar) else Var(var.aval) for var in eqn.outvars]
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
         return results
+
+
+class Trace(Flat):
+    """`function(*args, rng, batch)`, with the values that depend on each kind of argument.
+
+    Attributes:
+        from_batch: The values that come from the rows of the batch, and if `scalars_vary` from its scalars.
+        varying: Those, and the random ones: all that differs from one microbatch to the next.
+        from_model: The values that need more than the batch: a parameter, a buffer or a key.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        rng: Any,
+        batch: Any,
+        scalars_vary: bool = False,
+    ) -> None:
+        closed, self.results = jax.make_jaxpr(function, return_shape=True)(*args, rng, batch)
+        super().__init__(closed.jaxpr, closed.consts)
+        *own, key, rows = jax.tree.unflatten(jax.tree.structure((*args, rng, batch)), self.jaxpr.invars)
+        self.batch, keys = jax.tree.leaves(rows), jax.tree.leaves(key)
+        frozen = [var for var, value in self.consts.items() if isinstance(value, jax.core.Tracer)]
+        self.from_batch = self.downstream(self.batch if scalars_vary else filter(shape_of, self.batch))
+        self.varying = self.from_batch | self.downstream(keys)
+        self.from_model = self.downstream([*jax.tree.leaves(own), *frozen, *keys])
 
     def downstream(self, sources: Iterable[Var]) -> set[Var]:
         """`sources`, and the values that depend on them."""
@@ -104,7 +122,7 @@ class Twins:
         eqns: The pairs of equations that do the same, the microbatch's first, in order.
     """
 
-    def __init__(self, micro: Trace, whole: Trace, outputs: Iterable[tuple[Any, Any]]) -> None:
+    def __init__(self, micro: Flat, whole: Flat, outputs: Iterable[tuple[Any, Any]]) -> None:
         self.micro: dict[Var, Any] = {big: small for small, big in outputs if isinstance(big, Var)}
         self.eqns: list[tuple[JaxprEqn, JaxprEqn]] = []
         for big in reversed(whole.eqns):
@@ -131,6 +149,15 @@ def is_floating(atom: Any) -> bool:
 def has_rows(micro: Any, whole: Any) -> bool:
     """Whether a value's shape depends on the size of the batch."""
     return shape_of(micro) != shape_of(whole)
+
+
+def differ(micro: Any, whole: Any) -> bool:
+    """Whether these are literals that depend on the size of the batch, as the divisor of a mean does."""
+    return (
+        isinstance(micro, Literal)
+        and isinstance(whole, Literal)
+        and not np.array_equal(micro.val, whole.val, equal_nan=True)
+    )
 
 
 def _outline(eqn: JaxprEqn) -> Any:

@@ -51,6 +51,11 @@ LOSSES = {
         jax.ops.segment_sum(rows(m, b), b["y"], 4) / (1 + jax.ops.segment_sum(b["mask"], b["y"], 4))
     ).sum(),
     "a long sum": lambda m, b: sum([m(b["x"]).mean() / 400] * 400),
+    "a hidden sum": lambda m, b: jax.checkpoint(lambda: 2 * rows(m, b).sum())() / b["mask"].sum(),
+    "a statistic that a call is given": lambda m, b: jax.checkpoint(jnp.divide)(
+        rows(m, b), b["mask"].sum()
+    ).sum(),
+    "separate rows in a loop": lambda m, b: jax.lax.map(jax.nn.softmax, m(b["x"]))[:, 0] @ b["mask"],
     "beside a hidden mean": lambda m, b: (entropy(m, b) + jax.checkpoint(jnp.mean)(m(b["x"]) ** 2)) / 2,
 }
 
@@ -71,6 +76,70 @@ def test_the_update_is_the_whole_batchs(name):
 @pytest.mark.parametrize("name", ["ignored labels", "chunked", "weights that add up to one"])
 def test_a_microbatch_can_be_one_row(name):
     assert_same(stepped(LOSSES[name], accumulate=8), stepped(LOSSES[name]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["two terms and a penalty", "weights that add up to one", "chunked", "beside a hidden mean"]
+)
+def test_microbatches_may_differ_in_size(name):
+    assert_same(stepped(LOSSES[name], accumulate=5), stepped(LOSSES[name]), 1e-5)
+
+
+def contrastive(z):
+    return F.cross_entropy(z @ z.T, jnp.arange(len(z)), reduction="none")
+
+
+def with_rule(function):
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(lambda z: jax.vjp(function, z), lambda pullback, g: pullback(g))
+    return wrapped
+
+
+def with_slope(function):
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
+    return wrapped
+
+
+HIDDEN = {
+    "contrastive": jax.checkpoint(contrastive),
+    "its mean": jax.checkpoint(lambda z: contrastive(z).mean()),
+    "custom_vjp": with_rule(lambda z: z / jnp.linalg.norm(z)),
+    "custom_jvp": with_slope(lambda z: jnp.exp(z) / jnp.exp(z).sum(0)),
+    "nested": jax.checkpoint(with_rule(jax.jit(lambda z: (z - z.mean(0)) ** 2))),
+    "by the length": jax.checkpoint(lambda z: z / len(z)),
+    "in order": jax.checkpoint(lambda z: jax.lax.cumlogsumexp(z, 0)),
+    "a branch": lambda z: jax.lax.cond(z.sum() > 0, jnp.square, lambda z: z / z.std(), z),
+    "each row against all": lambda z: jax.lax.map(lambda row: jax.nn.logsumexp(z @ row), z),
+    "carried along the rows": lambda z: jax.lax.scan(lambda h, row: (h + row, h), jnp.zeros(4), z)[1],
+    "Sinkhorn": lambda z: jax.lax.fori_loop(0, 3, lambda _, q: q / q.sum(0), jnp.exp(z)),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_rows_that_meet_inside_a_call_are_refused(name):
+    with pytest.raises(ValueError, match=r"rows meet inside.*weight="):
+        stepped(lambda m, b: HIDDEN[name](m(b["x"])).sum(), accumulate=2)
+
+
+def test_pairs_are_refused_beside_the_model_too_unless_weight_asks_for_an_average():
+    loss = lambda m, b: jax.checkpoint(lambda: contrastive(m(b["x"])))().sum()  # noqa: E731
+    with pytest.raises(ValueError, match="rows meet inside"):
+        stepped(loss, accumulate=2)
+    halves = [contrastive(MODEL.apply(MODEL.init(KEY), x)).sum() for x in np.split(X, 2)]
+    assert_same(stepped(loss, accumulate=2, weight=lambda micro: 1)[1]["loss"], np.mean(halves), 1e-5)
+
+
+def test_rows_may_meet_inside_the_model_and_in_a_metric():
+    centred = jax.checkpoint(lambda z: z - z.mean(0))
+
+    def loss(centre, model, batch):
+        hidden = model[:2](batch["x"])
+        value = F.cross_entropy(model[2](centre(hidden)), batch["y"])
+        return value, {"spread": (centre(hidden) ** 2).sum()}
+
+    plain = stepped(lambda m, b: loss(centred.__wrapped__, m, b), accumulate=2)
+    assert_same(stepped(lambda m, b: loss(centred, m, b), accumulate=2), plain, 1e-5)
 
 
 def mixed_up(model, x, key):
@@ -122,8 +191,8 @@ def test_a_callback_runs_once_for_each_microbatch():
     assert len(seen) == 4
 
 
-@pytest.mark.parametrize("weight", [None, lambda micro: micro["mask"].sum()])
-def test_metrics_are_the_whole_batchs(weight):
+@pytest.mark.parametrize(("count", "weight"), [(4, None), (3, None), (5, lambda micro: micro["mask"].sum())])
+def test_metrics_are_the_whole_batchs(count, weight):
     def loss(model, batch):
         logits, value = model(batch["x"]), entropy(model, batch)
         right = logits.argmax(-1) == batch["y"]
@@ -143,7 +212,7 @@ def test_metrics_are_the_whole_batchs(weight):
             "nested": {"epoch": batch["epoch"], "norm": jnp.linalg.norm(model[0].weight)},
         }
 
-    params, metrics = stepped(loss, accumulate=4, weight=weight)
+    params, metrics = stepped(loss, accumulate=count, weight=weight)
     assert (metrics["rows"], metrics["labelled"], metrics["predictions"].dtype) == (8, 5, jnp.int32)
     assert_same((params, metrics), stepped(loss), 1e-5)
 

@@ -236,7 +236,6 @@ def test_a_step_lowers_from_abstract_shapes_and_runs_under_scan():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"accumulate": 3}, "a multiple of 3"),
         ({"accumulate": 0}, "1 or more"),
         ({"loss_scale": "auto"}, "dynamic"),
         ({"loss_scale": True}, "dynamic"),
