@@ -11,6 +11,7 @@ nav:
   - training.md
   - optimizers.md
   - schedules.md
+  - data.md
   - sharding.md
   - accelerators.md
   - checkpoints.md

@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from funcnn import checkpoint, fp8, functional, init, interop, models, optim, sharding
+from funcnn import checkpoint, data, fp8, functional, init, interop, models, optim, sharding
 from funcnn.core import Buffer, Module, Param, autocast, eval_mode, freeze, replace
 from funcnn.core.spellings import explain_missing as _explain_missing
 from funcnn.kernels.cpu.configure import configure_cpu
@@ -159,7 +159,7 @@ from funcnn.layers import (
     with_router_logits,
 )
 from funcnn.ops.dispatch import reference_kernels
-from funcnn.train import TrainState, eval_step, train_step
+from funcnn.train import TrainState, eval_step, evaluate, train_step
 
 __all__ = [
     "CELU",
@@ -311,9 +311,11 @@ __all__ = [
     "capture",
     "checkpoint",
     "configure_cpu",
+    "data",
     "disable_lora",
     "eval_mode",
     "eval_step",
+    "evaluate",
     "fp8",
     "freeze",
     "functional",

@@ -96,13 +96,13 @@ class Evaluation:
 
     def __init__(self, model: Module, evaluate: Callable[..., Metrics], faults: Faults) -> None:
         self._model, self._faults = model, faults
-        self._program = functools.cache(
+        self._compiled = functools.cache(
             lambda split: jax.jit(on_auto_axes(functools.partial(evaluate, split)))
         )
 
     def __call__(self, run: TrainState, batch: Any) -> Metrics:
         batch = as_arrays(batch)
-        program = self._prepare(run, batch)
+        program = self.program(run, batch)
         self._faults.report(run)
         metrics = program(run, batch)
         self._faults.note(metrics, batch)
@@ -111,16 +111,17 @@ class Evaluation:
     def trace(self, run: TrainState, batch: Any) -> Any:
         """The traced step. The run and the batch may be abstract."""
         batch = as_arrays(batch)
-        return self._prepare(run, batch).trace(run, batch)
+        return self.program(run, batch).trace(run, batch)
 
     def lower(self, run: TrainState, batch: Any) -> Any:
         """The lowered step. The run and the batch may be abstract."""
         return self.trace(run, batch).lower()
 
-    def _prepare(self, run: TrainState, batch: Any) -> Any:
+    def program(self, run: TrainState, batch: Any) -> Any:
+        """The jitted function for a run and a batch that are placed as these are."""
         if not isinstance(run, TrainState):
             check_run(run)
-        return self._program(placement.split_of(self._model, run.params, batch))
+        return self._compiled(placement.split_of(self._model, run.params, batch))
 
 
 def _is_nested(*trees: Any) -> bool:

@@ -1,0 +1,102 @@
+"""`evaluate`: the metrics of a whole data set."""
+
+import collections
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from funcnn.core import Module
+from funcnn.core.batch import as_arrays
+from funcnn.core.checks import first_failure
+from funcnn.core.explicit import on_auto_axes
+from funcnn.data.adapter import Batches, check_loader
+from funcnn.train import placement
+from funcnn.train.compiled import check_run
+from funcnn.train.objective import Loss, Metrics
+from funcnn.train.state import TrainState
+from funcnn.train.steps import eval_step
+from funcnn.train.totals import Totals, parts_of
+
+# How many batches the host may run ahead of the results that it has read.
+_LEAD = 4
+
+
+def evaluate(
+    model: Module, loss: Loss, run: TrainState, batches: Iterable[Any], progress: bool = True
+) -> Metrics:
+    """The loss and metrics of all the batches, as if they were one. `training` is off, and the run stays as it is.
+
+    A mean is over all rows, or all labels that are not ignored, however the batches cut them. Counts add up, and a
+    metric with a value for each row has every row. A value that comes from no sum or extreme of separate rows, such
+    as a median or a contrastive loss, is averaged over the batches by their rows. A bad id raises.
+
+    Args:
+        model: The model.
+        loss: As for `train_step`. The same function compiles once for each shape of batch, over all calls.
+        run: Its parameters and buffers. Pass `run.with_ema()` for the averaged ones.
+        batches: Any iterable of batches. On a mesh, pass `fn.data.batches(loader, plan)`.
+        progress: Whether to draw a bar, if the standard error is a terminal.
+
+    Returns:
+        Python numbers for the scalars, and NumPy arrays for the other metrics.
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    check_loader(batches)
+    check_run(run)
+    programs, totals = _programs(model, loss), Totals()
+    pending: collections.deque[tuple[int, Any, Any]] = collections.deque()
+    is_shown = progress and sys.stderr is not None and sys.stderr.isatty() and jax.process_index() == 0
+    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not is_shown)
+    task = bar.add_task("Evaluating", total=operator.length_hint(batches) or None)
+
+    def read_oldest() -> None:
+        number, batch, results = pending.popleft()
+        recipe, parts, own_loss = jax.device_get(results)
+        if not np.isfinite(own_loss) and (error := programs.explain(run, batch)):
+            raise type(error)(f"{error} This was in batch {number}, counting from 0.")
+        totals.add(recipe, parts)
+        bar.advance(task)
+
+    with bar if is_shown else contextlib.nullcontext():
+        for number, given in enumerate(batches._fn_apart() if isinstance(batches, Batches) else batches):
+            batch = as_arrays(given)
+            pending.append((number, batch, programs.parts(run, batch)))
+            if len(pending) > _LEAD:
+                read_oldest()
+        if not pending:
+            raise ValueError(
+                "evaluate got no batches. An iterator or a generator is empty after its first pass."
+            )
+        while pending:
+            read_oldest()
+    return totals.result()
+
+
+class _Programs:
+    """What is compiled for one model and loss."""
+
+    def __init__(self, model: Module, loss: Loss) -> None:
+        self._step = eval_step(model, loss)
+        self._compiled: dict[Any, Any] = {}
+        self.explain = first_failure(on_auto_axes(self._step))
+
+    def parts(self, run: TrainState, batch: Any) -> Any:
+        step, home = self._step.program(run, batch), placement.home((run.step, batch))
+        if (step, home) not in self._compiled:
+            # Each process reads all of each result.
+            everywhere = home if isinstance(home, NamedSharding) else None
+            parts = on_auto_axes(functools.partial(parts_of, step))
+            self._compiled[step, home] = jax.jit(parts, out_shardings=everywhere)
+        return self._compiled[step, home](run, batch)
+
+
+_programs = functools.lru_cache(16)(_Programs)
