@@ -93,7 +93,7 @@ def main():
             losses.append(float(metrics["loss"]))
             progress.update(task, advance=1, status=f"loss {losses[-1]:.3f}")
 
-    accuracy = float(fn.eval_step(model, loss)(run, held_out)["accuracy"])
+    accuracy = fn.evaluate(model, loss, run, [held_out])["accuracy"]
     fn.checkpoint.save(options.out / "model.safetensors", model, run.params, run.state)
     draw_losses(losses, options.out / "loss.png")
     print(f"Accuracy on {len(held_out[1])} held-out images: {accuracy:.1%}")

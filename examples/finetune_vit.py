@@ -81,7 +81,9 @@ def without_first_blocks(model, count):
 
 def loss(model, batch):
     logits = model(batch["images"])
-    return F.cross_entropy(logits, batch["labels"])
+    return F.cross_entropy(logits, batch["labels"]), {
+        "accuracy": (logits.argmax(-1) == batch["labels"]).mean()
+    }
 
 
 def parse_arguments():
@@ -154,10 +156,10 @@ def main():
         )
     fn.models.save_pretrained(args.out, model, run.params)
 
-    predict = jax.jit(lambda params, batch: model.apply(params, batch["images"]).argmax(-1))
-    batches = np.resize(held_out, (-(-len(held_out) // args.batch), args.batch))
-    guesses = np.concatenate([predict(run.params, batch_of(rows)) for rows in batches])[: len(held_out)]
-    print(f"accuracy on {len(held_out)} held-out images: {np.mean(guesses == labels[held_out]):.1%}")
+    batches = (batch_of(held_out[at : at + args.batch]) for at in range(0, len(held_out), args.batch))
+    print(
+        f"accuracy on {len(held_out)} held-out images: {fn.evaluate(model, loss, run, batches)['accuracy']:.1%}"
+    )
     print(f"wrote {args.out}")
 
 

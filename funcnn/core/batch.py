@@ -38,7 +38,7 @@ def as_arrays(batch: Any, path: KeyPath = ()) -> Any:
     # Naming each leaf, for an error, would cost a small model a good part of its step.
     copies = [leaf if isinstance(leaf, jax.Array) else _copy(leaf) for leaf in leaves]
     if not any(copy is None for copy in copies):
-        return structure.unflatten(copies)
+        return jax.tree.unflatten(structure, copies)
     return jax.tree.map_with_path(lambda own, leaf: _leaf((*path, *own), leaf), batch, is_leaf=_is_numbers)
 
 

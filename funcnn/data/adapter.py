@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -89,15 +88,17 @@ class Batches:
         check_loader(loader)
         if not isinstance(plan, Plan | None):
             raise TypeError(f"expected a fn.sharding.Plan or None for plan, got {type(plan).__name__}.")
-        if not isinstance(prefetch, Integral) or prefetch < 0:
+        if not isinstance(prefetch, int) or prefetch < 0:
             raise ValueError(f"prefetch must be a whole number of 0 or more, got {prefetch!r}.")
-        self._loader, self._plan, self._prefetch = loader, plan, prefetch
-        self.epoch = 0
+        self._loader: Any = loader
+        self._plan: Plan | None = plan
+        self._prefetch: int = prefetch
+        self.epoch: int = 0
         self._pass: _Pass | None = None
         self._restored: dict[str, Any] | None = None
 
     def __len__(self) -> int:
-        return len(self._loader)  # type: ignore[arg-type]
+        return len(self._loader)
 
     def __bool__(self) -> bool:
         return True

@@ -31,7 +31,8 @@ def generators(loader: Any) -> list[Any]:
     """The generators from which a PyTorch `DataLoader` draws its order and the seeds of its workers."""
     if not isinstance(loader, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())):
         return []
-    samplers = (loader, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    samplers = [loader, *(getattr(loader, name) for name in _PARTS)]
+    samplers.append(getattr(samplers[-1], "sampler", None))
     torch = sys.modules["torch"]
     found = [torch.default_generator, *(getattr(each, "generator", None) for each in samplers)]
     return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())

@@ -279,7 +279,8 @@ class Plan:
     def _parts(self) -> dict[int, tuple[int, ...]]:
         """Which of a batch's equal parts the devices of each process hold."""
         parts: dict[int, set[int]] = {}
-        for device, (region,) in self._batch_sharding().devices_indices_map((self._batch_ways(),)).items():
+        regions: Any = self._batch_sharding().devices_indices_map((self._batch_ways(),))
+        for device, (region,) in regions.items():
             parts.setdefault(device.process_index, set()).add(region.start or 0)
         return {process: tuple(sorted(own)) for process, own in parts.items()}
 

@@ -9,8 +9,10 @@ from enum import Flag, auto
 from fractions import Fraction
 from functools import reduce
 from operator import or_
+from pathlib import Path
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from funcnn.train.traces import (
@@ -25,6 +27,7 @@ from funcnn.train.traces import (
     shape_of,
 )
 
+_JAX = Path(jax.__file__).parent
 _LOOPS = ("scan", "while")
 # The primitives that go along an axis in order, and the parameter that names it.
 _ORDERED = {"sort": "dimension", "rev": "dimensions"} | dict.fromkeys(
@@ -89,17 +92,22 @@ class Calls:
             each & ~_Is.FROM_ROWS if is_so else each for each, is_so in zip(given, restated, strict=True)
         ]
         results = self._call(small, big, bodies, inputs)
+        # Which of its functions, such as `logsumexp`, JAX gives a derivative of their own depends on its version.
+        source = bodies[0][1].jaxpr.debug_info.func_filename or ""
+        is_jax = big.primitive.name == "custom_jvp_call" and Path(source).is_relative_to(_JAX)
         is_model = any(map(_is_weight, big.invars, given))
         for index, (var, result) in enumerate(zip(big.outvars, results, strict=True)):
             if _Is.MIXED in result:
                 self.mixed.add(var)
-                results[index] |= _Is.REFUSED if _Is.PAIRED in result or not is_model else _NOTHING
+                is_statistic = _Is.FROM_MODEL not in result and not has_rows(small.outvars[index], var)
+                if not (is_jax or is_statistic) and (_Is.PAIRED in result or not is_model):
+                    results[index] |= _Is.REFUSED
             elif _Is.TOTAL in result:
                 self.totals.add(var)
         return [result & ~_Is.TOTAL for result in results]
 
     def _call(self, small: JaxprEqn, big: JaxprEqn, bodies: list[Any], given: list[_Is]) -> list[_Is]:
-        results = [self._body(small, big, *pair, given) for pair in bodies]
+        results = [self._body(small, big, micro, whole, given) for micro, whole in bodies]
         if len(bodies) == 1 and big.primitive.name not in (*_LOOPS, "shard_map"):
             return results[0]
         return [reduce(or_, each) & ~_Is.TOTAL for each in zip(*results, strict=True)]

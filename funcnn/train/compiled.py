@@ -17,6 +17,7 @@ from funcnn.train import placement
 from funcnn.train.faults import Faults
 from funcnn.train.objective import Metrics
 from funcnn.train.state import TrainState
+from funcnn.train.uneven import keeping_rows_split
 
 
 class Step:
@@ -95,10 +96,8 @@ class Evaluation:
     """A jitted evaluation step."""
 
     def __init__(self, model: Module, evaluate: Callable[..., Metrics], faults: Faults) -> None:
-        self._model, self._faults = model, faults
-        self._compiled = functools.cache(
-            lambda split: jax.jit(on_auto_axes(functools.partial(evaluate, split)))
-        )
+        self._model, self._evaluate, self._faults = model, evaluate, faults
+        self._compiled = functools.cache(self._compile)
 
     def __call__(self, run: TrainState, batch: Any) -> Metrics:
         batch = as_arrays(batch)
@@ -117,11 +116,18 @@ class Evaluation:
         """The lowered step. The run and the batch may be abstract."""
         return self.trace(run, batch).lower()
 
-    def program(self, run: TrainState, batch: Any) -> Any:
-        """The jitted function for a run and a batch that are placed as these are."""
+    def program(self, run: TrainState, batch: Any, through: Any = operator.call, results: Any = None) -> Any:
+        """The jitted `through(step, run, batch)` for arrays placed as these are. `results` places its results."""
         if not isinstance(run, TrainState):
             check_run(run)
-        return self._compiled(placement.split_of(self._model, run.params, batch))
+        return self._compiled(placement.split_of(self._model, run.params, batch), through, results)
+
+    def _compile(self, split: Any, through: Any, results: Any) -> Any:
+        def evaluate(run: TrainState, batch: Any) -> Any:
+            step = functools.partial(self._evaluate, split)
+            return keeping_rows_split(functools.partial(through, step, run, batch), split, batch)
+
+        return jax.jit(on_auto_axes(evaluate), out_shardings=results)
 
 
 def _is_nested(*trees: Any) -> bool:

@@ -45,7 +45,7 @@ class Size:
     """The trace for one size of microbatch, beside the whole batch's. Both give `(metrics, rest)`."""
 
     def __init__(self, micro: Trace, whole: Trace, at_hand: bool) -> None:
-        metrics = jax.tree.structure(whole.results[0])
+        metrics: Any = jax.tree.structure(whole.results[0])
         if metrics != jax.tree.structure(micro.results[0]):
             raise ValueError("the loss function must return the same metrics for any number of rows.")
         ratio = next(

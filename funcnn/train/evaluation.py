@@ -5,7 +5,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from funcnn.core.checks import first_failure
 from funcnn.core.explicit import on_auto_axes
 from funcnn.data.adapter import Batches, check_loader
 from funcnn.train import placement
-from funcnn.train.compiled import check_run
+from funcnn.train.compiled import Evaluation, check_run
 from funcnn.train.objective import Loss, Metrics
 from funcnn.train.state import TrainState
 from funcnn.train.steps import eval_step
@@ -52,7 +52,7 @@ def evaluate(
 
     check_loader(batches)
     check_run(run)
-    programs, totals = _programs(model, loss), Totals()
+    (step, explain), totals = _step(model, loss), Totals()
     pending: collections.deque[tuple[int, Any, Any]] = collections.deque()
     is_shown = progress and sys.stderr is not None and sys.stderr.isatty() and jax.process_index() == 0
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not is_shown)
@@ -61,7 +61,7 @@ def evaluate(
     def read_oldest() -> None:
         number, batch, results = pending.popleft()
         recipe, parts, own_loss = jax.device_get(results)
-        if not np.isfinite(own_loss) and (error := programs.explain(run, batch)):
+        if not np.isfinite(own_loss) and (error := explain(run, batch)):
             raise type(error)(f"{error} This was in batch {number}, counting from 0.")
         totals.add(recipe, parts)
         bar.advance(task)
@@ -69,7 +69,9 @@ def evaluate(
     with bar if is_shown else contextlib.nullcontext():
         for number, given in enumerate(batches._fn_apart() if isinstance(batches, Batches) else batches):
             batch = as_arrays(given)
-            pending.append((number, batch, programs.parts(run, batch)))
+            home = placement.home((run.step, batch))  # Each process reads all of each result.
+            program = step.program(run, batch, parts_of, home if isinstance(home, NamedSharding) else None)
+            pending.append((number, batch, program(run, batch)))
             if len(pending) > _LEAD:
                 read_oldest()
         if not pending:
@@ -81,22 +83,8 @@ def evaluate(
     return totals.result()
 
 
-class _Programs:
-    """What is compiled for one model and loss."""
-
-    def __init__(self, model: Module, loss: Loss) -> None:
-        self._step = eval_step(model, loss)
-        self._compiled: dict[Any, Any] = {}
-        self.explain = first_failure(on_auto_axes(self._step))
-
-    def parts(self, run: TrainState, batch: Any) -> Any:
-        step, home = self._step.program(run, batch), placement.home((run.step, batch))
-        if (step, home) not in self._compiled:
-            # Each process reads all of each result.
-            everywhere = home if isinstance(home, NamedSharding) else None
-            parts = on_auto_axes(functools.partial(parts_of, step))
-            self._compiled[step, home] = jax.jit(parts, out_shardings=everywhere)
-        return self._compiled[step, home](run, batch)
-
-
-_programs = functools.lru_cache(16)(_Programs)
+@functools.lru_cache(16)
+def _step(model: Module, loss: Loss) -> tuple[Evaluation, Callable[..., Exception | None]]:
+    """What is compiled for a model and a loss: the step, and what names a bad value."""
+    step = eval_step(model, loss)
+    return step, first_failure(on_auto_axes(step))

@@ -32,9 +32,10 @@ class Reductions:
     ) -> None:
         self._whole, self._shares = whole, shares
         self._sizes = [Size(trace, whole, at_hand=True) for trace in micro]
-        self._metrics: Any = jax.tree.structure(whole.results[0])
-        self._outputs = whole.outputs[: self._metrics.num_leaves]
-        loss = self._metrics.unflatten(self._outputs)["loss"]
+        metrics: Any = jax.tree.structure(whole.results[0])
+        self._metrics = metrics
+        self._outputs = whole.outputs[: metrics.num_leaves]
+        loss = metrics.unflatten(self._outputs)["loss"]
         if not average_loss and isinstance(loss, Var) and any(s.calls.is_refused(loss) for s in self._sizes):
             raise ValueError(
                 "accumulate cannot give the whole batch's loss: its rows meet inside a jax.checkpoint, a loop or a "

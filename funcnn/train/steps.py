@@ -26,6 +26,7 @@ from funcnn.train.objective import Loss, Metrics, at_step, measured, spoiled_if
 from funcnn.train.rates import metered, rates
 from funcnn.train.shares import Globs, Optimizers, check_optimizers, chosen
 from funcnn.train.state import TrainState, trainable
+from funcnn.train.uneven import keeping_rows_split
 from funcnn.train.update import clipped, global_norm, update
 
 
@@ -77,7 +78,8 @@ def train_step(
 
     def step(places: Any, split: Split | None, run: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         stacks = scaled_stacks(model, run)
-        return by_layers(partial(advance, places, split, batch, bool(stacks)), run, stacks)
+        whole = partial(by_layers, partial(advance, places, split, batch, bool(stacks)), run, stacks)
+        return keeping_rows_split(whole, split, batch, accumulate)
 
     def advance(
         places: Any, split: Split | None, batch: Any, looped: bool, run: TrainState

@@ -63,6 +63,8 @@ def test_two_processes_that_each_feed_their_rows_train_and_sample_as_one_does():
         [4, 5, 6, 7],
     )
     assert first["tensor across processes"]["rows"] == list(range(8))
+    assert first["evaluated"] == second["evaluated"]
+    np.testing.assert_allclose(first["evaluated"], worker.evaluated(None), rtol=1e-5)
     assert first["samples"] == second["samples"] == worker.samples(None)
 
 

@@ -5,11 +5,12 @@ import sys
 
 import jax
 
+import funcnn as fn
 from funcnn.models import generate
 from funcnn.sharding import Plan, mesh, parallelize
 from tests.data import normal
 from tests.models.test_generation_loops import BIGRAM, Bigram
-from tests.sharding.nets import BLOCK_STYLES, Block, train
+from tests.sharding.nets import BLOCK_STYLES, Block, drawn, train
 
 # name: (mesh sizes, FSDP axis). In the last, both processes hold every row of the batch.
 CASES = {
@@ -31,6 +32,19 @@ def samples(plan):
     return generate(Bigram(), params, [[1], [2], [3]], 8, do_sample=True, rng=jax.random.key(0)).tolist()
 
 
+def evaluated(plan):
+    """Over a full batch, and one with three rows for each process's two devices."""
+
+    def loss(model, batch):
+        return (model(batch["x"]) ** 2).mean() * batch["scale"], {"rows": batch["x"][:, 0]}
+
+    net, whole = fn.Linear(4, 2), [normal(8, 4), normal(6, 4)]
+    loader = [{"x": x[plan.local_rows(len(x))] if plan else x, "scale": 2.0} for x in whole]
+    run = fn.TrainState.create(drawn(net, plan)[0], fn.optim.sgd(0.1))
+    metrics = fn.evaluate(net, loss, run, fn.data.batches(loader, plan))
+    return [metrics["loss"], *metrics["rows"].tolist()]
+
+
 def main(address, process_id):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
@@ -49,6 +63,7 @@ def main(address, process_id):
         rows = plan.local_rows(8)
         parts = [{key: value[rows] for key, value in batch.items()} for batch in batches()]
         results[name] = {"rows": rows.tolist(), "losses": train(net, plan, parts)[0]}
+    results["evaluated"] = evaluated(Plan(mesh(data=4)))
     print(json.dumps(results | {"samples": samples(plan)}))
 
 

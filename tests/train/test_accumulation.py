@@ -55,6 +55,7 @@ LOSSES = {
     "a statistic that a call is given": lambda m, b: jax.checkpoint(jnp.divide)(
         rows(m, b), b["mask"].sum()
     ).sum(),
+    "a hidden statistic": lambda m, b: (rows(m, b) / jax.checkpoint(jnp.std)(b["x"])).sum(),
     "separate rows in a loop": lambda m, b: jax.lax.map(jax.nn.softmax, m(b["x"]))[:, 0] @ b["mask"],
     "beside a hidden mean": lambda m, b: (entropy(m, b) + jax.checkpoint(jnp.mean)(m(b["x"]) ** 2)) / 2,
 }

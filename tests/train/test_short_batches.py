@@ -68,19 +68,24 @@ def test_a_bad_label_in_a_short_batch_raises():
             run, _ = step(run, (normal(5, 8), np.array([0, 1, 2, 0, 3])))
 
 
-def test_the_activations_of_a_short_batch_are_split():
-    model = fn.Sequential(fn.Linear(2, 64), fn.Tanh(), fn.Linear(64, 2))
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_activations_of_a_short_batch_stay_split_through_a_reshape(accumulate):
+    def flattened(model, tokens):
+        return F.cross_entropy(model(tokens).reshape(-1, 256), tokens.reshape(-1))
+
+    model = fn.Sequential(fn.Embedding(256, 4), fn.Linear(4, 256))
     plan = Plan(mesh(dp=2, more=4), batch_axis=("dp", "more"))
-    run, step = start(model, plan), fn.train_step(model, lambda model, x: (model(x) ** 2).mean(), OPT)
+    run, step = start(model, plan), fn.train_step(model, flattened, OPT, accumulate)
 
-    def memory(rows):
-        return (
-            step.lower(run, plan.shard_batch(normal(rows, 256, 2)))
-            .compile()
-            .memory_analysis()
-            .temp_size_in_bytes
-        )
+    short = step.lower(run, plan.shard_batch(ids(256, 30, 64))).compile()
+    all_logits = 30 // accumulate * 64 * 256 * 4
+    assert short.memory_analysis().temp_size_in_bytes < all_logits
+    assert_same(
+        short(run, plan.shard_batch(ids(256, 30, 64))), step(start(model, None), ids(256, 30, 64)), 1e-5
+    )
 
-    assert memory(29) < 2 * memory(32)  # Each device would otherwise hold all 29 rows, for its 4 of 32.
-    assert plan.local_rows(29).tolist() == list(range(29))
-    assert plan.shard_batch(jax.ShapeDtypeStruct((29, 2), np.float32)).sharding.is_fully_replicated
+
+def test_one_process_loads_all_rows_of_a_short_batch():
+    plan = Plan(mesh(data=8))
+    assert plan.local_rows(3).tolist() == [0, 1, 2]
+    assert plan.shard_batch(jax.ShapeDtypeStruct((3, 2), np.float32)).sharding.is_fully_replicated
