@@ -5,12 +5,11 @@
     python examples/sharded_training.py --coordinator HOST:PORT --processes 2 --process-id 0   # and 1
 
 The task is to sort: the model reads 8 tokens and writes them in order. A stopped run resumes from --out,
-on any mesh.
+on any mesh. Machines that share no disk take a bucket, as in --out gs://bucket/sorter.
 """
 
 import argparse
 import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -68,9 +67,8 @@ def parse_arguments():
     parser.add_argument("--model", type=int, help="tensor-parallel devices (2 if it can); the others do FSDP")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--batch", type=int, default=64, help="rows a step, over all processes")
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs/sharded"), help="a folder that all processes see"
-    )
+    parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
+    parser.add_argument("--out", default="runs/sharded", help="a folder that all processes see, or a URL")
     parser.add_argument("--cpu-devices", type=int, default=4, help="simulated in each process, without a GPU")
     parser.add_argument(
         "--cluster", action="store_true", help="join a cluster that JAX detects, such as a TPU pod"
@@ -109,18 +107,18 @@ def main():
     rows = plan.local_rows(args.batch)
     say(f"mesh {dict(mesh.shape)} over {jax.process_count()} process(es)")
 
-    with fn.checkpoint.Manager(args.out / "steps", keep=2, model=model) as manager:
-        if manager.latest_step() is not None:
+    with fn.checkpoint.Manager(f"{args.out}/steps", keep=2, model=model) as manager:
+        if manager.steps():
             run = manager.restore(like=run)
             say(f"resuming after step {int(run.step)}")
         for step in range(int(run.step) + 1, args.steps + 1):
             run, metrics = train(run, plan.shard_batch(load_rows(step, rows)))
             value = float(metrics["loss"])
-            if step % 50 == 0 or step == args.steps:
+            if step % args.save_every == 0 or step == args.steps:
                 say(f"step {step}: loss {value:.4f}")
                 manager.save(step, run)
-    fn.checkpoint.save(args.out / "model.safetensors", model, run.params)
-    say(f"wrote {args.out / 'model.safetensors'}")
+    fn.checkpoint.save(f"{args.out}/model.safetensors", model, run.params)
+    say(f"wrote {args.out}/model.safetensors")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
+
+from funcnn.checkpoint.bucket import BucketPath
+from funcnn.checkpoint.files import Location
 
 # A folder's saves hold its lock in turn, so the last to start is the last to end.
 _last_saves: dict[tuple[int, str], Future[None]] = {}
@@ -38,8 +40,9 @@ def _unsettled() -> _Unsettled:
     return vars(sys).setdefault("_funcnn_saves", _Unsettled())
 
 
-def _key(folder: Path) -> tuple[int, str]:
-    return os.getpid(), os.path.realpath(folder)  # A forked child has none of its parent's threads.
+def _key(folder: Location) -> tuple[int, str]:
+    # A forked child has none of its parent's threads.
+    return os.getpid(), str(folder) if isinstance(folder, BucketPath) else os.path.realpath(folder)
 
 
 def in_background(function: Callable[[], Any]) -> Future[Any]:
@@ -58,7 +61,7 @@ def in_background(function: Callable[[], Any]) -> Future[Any]:
         pool.shutdown(wait=False)
 
 
-def start_save(folder: Path, write: Callable[[], None]) -> Future[None]:
+def start_save(folder: Location, write: Callable[[], None]) -> Future[None]:
     """Starts a save that `finish_saves` waits for, even if its Manager is dropped."""
     key = _key(folder)
 
@@ -76,7 +79,7 @@ def start_save(folder: Path, write: Callable[[], None]) -> Future[None]:
     return future
 
 
-def finish_saves(folder: Path) -> None:
+def finish_saves(folder: Location) -> None:
     """Waits for the folder's saves. Their errors are left for `raise_failure`."""
     if (future := _last_saves.get(_key(folder))) is not None:
         future.exception()
@@ -89,7 +92,7 @@ def raise_failure(save: Future[None]) -> None:
     save.result()
 
 
-def raise_failures(folder: Path) -> None:
+def raise_failures(folder: Location) -> None:
     """Raises an error of the folder's saves that nobody has been given, as when its Manager was dropped."""
     with _changing:
         ended = [save for save, key in _unsettled().items() if key == _key(folder) and save.done()]

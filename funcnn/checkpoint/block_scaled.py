@@ -29,6 +29,10 @@ class Dequantized:
         return tuple(self.value.shape)
 
     @property
+    def is_remote(self) -> bool:
+        return getattr(self.value, "is_remote", False)
+
+    @property
     def scale(self) -> np.ndarray:
         scale = np.asarray(self.stored_scale)
         # A byte is an exponent.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 Box = tuple[tuple[int, int], ...]
 
@@ -27,6 +27,12 @@ def box_shape(box: Box) -> tuple[int, ...]:
 def overlap(first: Box, second: Box) -> Box | None:
     common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
     return common if all(start < stop for start, stop in common) else None
+
+
+def union(boxes: Collection[Box]) -> Box | None:
+    """The box that these disjoint ones make up, if they leave no gap in it."""
+    hull = tuple((min(spans)[0], max(spans)[1]) for spans in zip(*boxes, strict=True))
+    return hull if math.prod(box_shape(hull)) == sum(math.prod(box_shape(box)) for box in boxes) else None
 
 
 def within(part: Box, outer: Box) -> tuple:

@@ -8,13 +8,12 @@ only while those spaces are there. No single flipped bit takes them away and lea
 import json
 import re
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from funcnn.checkpoint.files import CheckpointError
+from funcnn.checkpoint.files import CheckpointError, Location
 
 BLOCK_BYTES = 1 << 20
 
@@ -41,7 +40,7 @@ def sealed_header(entries: Mapping[str, Any], metadata: Mapping[str, str], sums:
     return b"%s%08x%s" % (_OPENING + _SPACES, zlib.crc32(_OPENING + _SPACES + rest), rest)
 
 
-def read_sums(path: Path, header: bytes, sizes: Sequence[int]) -> list[Sequence[int]] | None:
+def read_sums(path: Location, header: bytes, sizes: Sequence[int]) -> list[Sequence[int]] | None:
     """The checksums of tensors of these sizes, in the file's order. None if the file has none that count."""
     if not header.startswith(_SPACES, len(_OPENING)):
         return None
@@ -58,19 +57,21 @@ def read_sums(path: Path, header: bytes, sizes: Sequence[int]) -> list[Sequence[
 class Checksums:
     """One tensor's checksums. Each block is checked the first time that any of it is read."""
 
-    def __init__(self, path: Path, name: str, sums: Sequence[int]) -> None:
+    def __init__(self, path: Location, name: str, sums: Sequence[int]) -> None:
         self._path, self._name, self._sums = path, name, sums
         self._checked: set[int] = set()
 
-    def check(self, tensor: np.ndarray, start: int, stop: int, copy: np.ndarray | None = None) -> None:
-        """Checks the blocks that overlap `tensor[start:stop]`, in `copy` of those bytes where it holds them."""
-        for block in range(start // BLOCK_BYTES, block_count(stop)):
+    def check(self, copy: np.ndarray, start: int, size: int, fetch: Callable[[int, int], np.ndarray]) -> None:
+        """Checks the blocks that `copy` overlaps. It lies `start` bytes into a tensor of `size` bytes.
+
+        `fetch` gives a range of those, for a block of which `copy` holds only a part.
+        """
+        for block in range(start // BLOCK_BYTES, block_count(start + len(copy))):
             if block in self._checked:
                 continue
-            first, last = block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, len(tensor))
-            data = tensor[first:last]
-            if copy is not None and start <= first and last <= stop:
-                data = copy[first - start : last - start]
+            first, last = block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, size)
+            is_held = start <= first and last <= start + len(copy)
+            data = copy[first - start : last - start] if is_held else fetch(first, last)
             if zlib.crc32(data.data) != self._sums[block]:
                 raise CheckpointError(
                     f"{self._path}: the checksum of {self._name!r:.200} does not match, so the file is "

@@ -3,23 +3,31 @@
 import collections
 import dataclasses
 import functools
-import itertools
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from funcnn.checkpoint.files import create, json_bytes, local_path, new_token
+from funcnn.checkpoint.bucket import BucketPath
+from funcnn.checkpoint.files import (
+    Address,
+    Location,
+    json_bytes,
+    listed,
+    locate,
+    names_in,
+    new_token,
+    write_file,
+)
 from funcnn.checkpoint.folder import locked, replacing
 from funcnn.checkpoint.matching import Rename, is_counter, renamer, saved_entries
 from funcnn.checkpoint.processes import together
-from funcnn.checkpoint.safetensors_file import widest_first, write_with_checksums
+from funcnn.checkpoint.safetensors_file import passes, widest_first, write_with_checksums
 from funcnn.checkpoint.sources import INDEX_SUFFIX
 from funcnn.core import Module
 from funcnn.core.forms import Encoded, Shape
@@ -30,7 +38,7 @@ from funcnn.layers.parametrizations import with_estimates
 
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
-Companions = Callable[[Path], Mapping[str, bytes | Path | None]]
+Companions = Callable[[Location], Mapping[str, bytes | Location | None]]
 
 
 class Tensor(NamedTuple):
@@ -162,20 +170,23 @@ def _split(tensors: dict[str, Tensor], limit: float) -> list[dict[str, Tensor]]:
     return [widest_first(shard) for shard in shards]
 
 
-def _target(path: str | os.PathLike[str]) -> Path:
-    target = local_path(path)
-    has_suffix = target.suffix[1:].isalpha() and not os.fspath(path).endswith(("/", os.sep))
+def _target(path: Address) -> Location:
+    target = locate(path)
+    has_suffix = target.suffix[1:].isalpha() and not str(path).endswith(("/", os.sep))
     return (
         target if target.is_file() or (has_suffix and not target.is_dir()) else target / "model.safetensors"
     )
 
 
-def _shard_names(target: Path, count: int) -> list[str]:
+def _shard_names(target: Location, count: int) -> list[str]:
     if count == 1:
         return [target.name]
     stems = [f"{target.stem}-{number:05d}-of-{count:05d}" for number in range(1, count + 1)]
     # Writing over the shards of the last save would leave a mixture of the two after a crash.
-    taken = any((target.parent / f"{stem}{target.suffix}").exists() for stem in stems)
+    # In a bucket, a paused writer could still finish an upload over its successor's shard.
+    taken = isinstance(target, BucketPath) or any(
+        (target.parent / f"{stem}{target.suffix}").exists() for stem in stems
+    )
     mark = f"-{new_token()}" if taken else ""
     return [f"{stem}{mark}{target.suffix}" for stem in stems]
 
@@ -187,10 +198,10 @@ def _shards_of(name: str, present: Sequence[str]) -> list[str]:
 
 
 def _write(
-    target: Path,
+    target: Location,
     shards: list[dict[str, Tensor]],
     arrays: Iterator[np.ndarray],
-    companions: Mapping[str, bytes | Path | None],
+    companions: Mapping[str, bytes | Location | None],
     rivals: Sequence[str],
     metadata: Mapping[str, str],
 ) -> None:
@@ -198,19 +209,19 @@ def _write(
     names = _shard_names(target, len(shards))
     index = [target.name + INDEX_SUFFIX] if len(shards) > 1 else []
     entries = [name + suffix for name in forms for suffix in ("", INDEX_SUFFIX)]
-    old_shards = [shard for name in forms for shard in _shards_of(name, os.listdir(folder))]
-    with replacing(folder, names + index, entries, old_shards, companions) as draft:
+    present = names_in(folder)
+    old_shards = [shard for name in forms for shard in _shards_of(name, present)]
+    with replacing(folder, names + index, entries, old_shards, companions) as place:
         for name, shard in zip(names, shards, strict=True):
-            write_with_checksums(draft / name, shard, itertools.islice(arrays, len(shard)), metadata)
+            write_with_checksums(place(name), shard, arrays, metadata)
         if index:
             size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
             places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-            with create(draft / index[0]) as file:
-                file.write(json_bytes({"metadata": {"total_size": size}, "weight_map": places}))
+            write_file(place(index[0]), json_bytes({"metadata": {"total_size": size}, "weight_map": places}))
 
 
 def write_weights(
-    target: Path,
+    target: Location,
     tensors: dict[str, Tensor],
     max_shard_size: int | str | None = None,
     *,
@@ -230,12 +241,19 @@ def write_weights(
         metadata: More entries for the metadata of each file.
     """
     shards = _split(tensors, math.inf if max_shard_size is None else _parse_size(max_shard_size))
-    arrays = (to_host(tensor.make()) for shard in shards for tensor in shard.values())
+    arrays = (to_host(tensor.make()) for shard in shards for tensor in passes(target) * [*shard.values()])
     with together(f"saving {target}"):
         try:
             if jax.process_index() == 0:
-                with locked(target.parent):
-                    _write(target, shards, arrays, companions(target.parent), rivals, metadata or {})
+                with locked(target.parent) as folder:
+                    _write(
+                        folder / target.name,
+                        shards,
+                        arrays,
+                        companions(listed(folder)),
+                        rivals,
+                        metadata or {},
+                    )
         finally:
             if jax.process_count() > 1:
                 # Every process takes part in gathering every tensor, even after the writer has failed.
@@ -243,7 +261,7 @@ def write_weights(
 
 
 def save(
-    path: str | os.PathLike[str],
+    path: Address,
     model: Module,
     params: Tree,
     state: Tree | None = None,
@@ -257,7 +275,8 @@ def save(
     It holds one tensor in memory at a time. With several processes all must call it, and process 0 writes.
 
     Args:
-        path: A file such as `"net.safetensors"`, or a folder, which gets `model.safetensors`.
+        path: A file such as `"net.safetensors"`, or a folder, which gets `model.safetensors`. Either may be
+            an `s3://` or `gs://` URL.
         model: The model that the trees belong to.
         params: Its parameters.
         state: Its buffers, if it has any.

@@ -1,4 +1,4 @@
-"""Reading files that may be damaged, and writing files that survive a crash."""
+"""Reading files that may be damaged, and writing files that survive a crash, on a disk or in a bucket."""
 
 import contextlib
 import errno
@@ -6,17 +6,25 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
+
+from funcnn.checkpoint.bucket import BucketPath, Stat
+from funcnn.checkpoint.bucket_client import SCHEMES
+
+Location = Path | BucketPath
+Address = str | os.PathLike[str] | BucketPath
+Identity = tuple[int, int, int] | Stat
 
 MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
 
 # `Path` turns "s3://" into "s3:/", and a single letter is a Windows drive.
-_URL = re.compile(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*:[/\\]")
+_URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*):[/\\]")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = re.compile(r"[^\[\]{}]++")
 
@@ -25,29 +33,51 @@ class CheckpointError(ValueError):
     """A file is damaged or is not a checkpoint. The message names the file and the cause."""
 
 
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """`path` with `~` expanded, made absolute so that a later `chdir` cannot redirect a lazy read."""
-    if _URL.match(os.fspath(path)):
-        raise ValueError(
-            f"expected a local or mounted path, got the URL {path}. Mount the bucket, or use a local folder "
-            "and copy it."
+def locate(path: Address) -> Location:
+    """A place in a bucket, or a local path made absolute so that a later `chdir` cannot redirect a lazy read."""
+    if isinstance(path, BucketPath):
+        return path
+    url = _URL.match(os.fspath(path))
+    if url is None:
+        return Path(path).expanduser().absolute()
+    if url[1].lower() not in SCHEMES:
+        raise ValueError(  # The rest of it may hold a secret.
+            f"expected a local path, or a URL that starts with s3:// or gs://, got one with {url[1]}://."
         )
-    return Path(path).expanduser().absolute()
+    rest = url.string[url.end() :]
+    return BucketPath.parse(url[1].lower(), rest if isinstance(path, str) else rest.replace(os.sep, "/"))
 
 
-def identity(stat: os.stat_result) -> tuple[int, int, int]:
+def listed(folder: Location) -> Location:
+    """The folder for a series of looks. A bucket answers them all from one listing, made now."""
+    return folder.listed() if isinstance(folder, BucketPath) else folder
+
+
+def names_in(folder: Location) -> list[str]:
+    try:
+        return sorted(folder.names() if isinstance(folder, BucketPath) else os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def lexists(path: Location) -> bool:
+    return path.is_symlink() or path.exists()
+
+
+def identity(stat: os.stat_result | Stat) -> Identity:
     """What changes when a file is replaced or rewritten."""
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return stat if isinstance(stat, Stat) else (stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
 
-def require_file(path: Path) -> os.stat_result:
+def require_file(path: Location) -> os.stat_result | Stat:
     """The status of a regular file that a checkpoint needs."""
-    if not os.path.isfile(path):
-        raise CheckpointError(f"{path}: the file is missing. Copy or download the checkpoint again.")
-    return path.stat()
+    with contextlib.suppress(FileNotFoundError):
+        if isinstance(path, BucketPath) or os.path.isfile(path):
+            return path.stat()
+    raise CheckpointError(f"{path}: the file is missing. Copy or download the checkpoint again.")
 
 
-def inside(listing: Path, name: object) -> Path:
+def inside(listing: Location, name: object) -> Location:
     """The file that `listing` names, which must lie in or below the folder of `listing`.
 
     The test is on the name alone, because the Hub cache links every file to a blob outside its folder.
@@ -64,7 +94,7 @@ def is_sizes(value: object) -> bool:
     return isinstance(value, list) and all(type(size) is int and size >= 0 for size in value)
 
 
-def check_json_size(size: int, path: Path, what: str) -> None:
+def check_json_size(size: int, path: Location, what: str) -> None:
     if size > MAX_JSON_BYTES:
         raise CheckpointError(f"{path}: the {what} takes {size:,} bytes, over the limit of 100 MB.")
 
@@ -89,7 +119,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def parse_json(data: bytes, path: Path, what: str) -> dict[str, Any]:
+def parse_json(data: bytes, path: Location, what: str) -> dict[str, Any]:
     """The JSON object in `data`, which is the `what` of the file `path`."""
     try:
         text = data.decode(json.detect_encoding(data))
@@ -103,14 +133,15 @@ def parse_json(data: bytes, path: Path, what: str) -> dict[str, Any]:
     return document
 
 
-def read_json(path: Path, what: str) -> dict[str, Any]:
+def read_json(path: Location, what: str) -> dict[str, Any]:
     check_json_size(require_file(path).st_size, path, what)
     return parse_json(path.read_bytes(), path, what)
 
 
-def sync_folder(folder: Path) -> None:
+def sync_folder(folder: Location) -> None:
     """Makes the folder's new and renamed entries durable."""
-    if os.name == "nt":  # Windows cannot open a folder, and journals renames by itself.
+    # Windows cannot open a folder, and journals renames by itself.
+    if isinstance(folder, BucketPath) or os.name == "nt":
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -122,9 +153,9 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(folder: Path) -> None:
-    """Creates a folder and its parents, durably."""
-    if not folder.is_dir():
+def make_folder(folder: Location) -> None:
+    """Creates a folder and its parents, durably. A bucket needs none."""
+    if not isinstance(folder, BucketPath) and not folder.is_dir():
         folder = Path(os.path.realpath(folder))  # It may be a link to a folder that is yet to be made.
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -150,17 +181,46 @@ def create(path: Path) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
+def write_file(path: Location, data: bytes) -> None:
+    if isinstance(path, BucketPath):
+        path.write_bytes(data)
+    else:
+        with create(path) as file:
+            file.write(data)
+
+
+def move(source: Location, target: Location) -> None:
+    """Readers see the old `target` or the new."""
+    source.replace(cast(Any, target))
+
+
+def delete(folder: Location, names: Sequence[str]) -> None:
+    """Deletes those of the files that exist, in no particular order."""
+    if isinstance(folder, BucketPath):
+        folder.delete(names)
+    else:
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+
+
+def remove_tree(folder: Location, ignore_errors: bool = False) -> None:
+    """A bucket's errors are never ignored: there, the removal is what stops a paused writer."""
+    if isinstance(folder, BucketPath):
+        folder.delete_all()
+    elif folder.exists():
+        shutil.rmtree(folder, ignore_errors)
+
+
 def json_bytes(document: Any) -> bytes:
     """JSON for people to read."""
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def write_json(path: Path, document: Any, what: str) -> None:
+def write_json(path: Location, document: Any, what: str) -> None:
     """Writes a file of a draft or a staging folder, so that it appears whole or not at all."""
     data = json.dumps(document, separators=(",", ":")).encode() + b"\n"
     check_json_size(len(data), path, what)
     partial = path.with_name(f"{path.name}.partial")
-    with create(partial) as file:
-        file.write(data)
-    os.replace(partial, path)
+    write_file(partial, data)
+    move(partial, path)
     sync_folder(path.parent)

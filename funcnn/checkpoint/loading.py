@@ -12,6 +12,8 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
+from funcnn.checkpoint.bucket import BucketPath
+from funcnn.checkpoint.files import Address
 from funcnn.checkpoint.matching import Ignore, Rename, match
 from funcnn.checkpoint.placing import Copies, is_plain, place, prepare, requested_sharding
 from funcnn.checkpoint.report import Report
@@ -179,7 +181,7 @@ def load_state_dict(
 
 
 def load(
-    source: str | os.PathLike[str],
+    source: Address,
     model: Module,
     like: tuple[Tree | None, Tree | None] | None = None,
     sharding: Placer | Sharding | None = None,
@@ -192,7 +194,7 @@ def load(
     revision: str | None = None,
     select: str | None = None,
 ) -> tuple[Tree, Tree]:
-    """`(params, state)` from a file, a folder or a Hub id: `load_state_dict` of what `read` finds there.
+    """`(params, state)` from a file, a folder, a URL or a Hub id: `load_state_dict` of what `read` finds there.
 
     Each process reads only the slices that its devices hold, and the results do not depend on the files.
     """
@@ -202,7 +204,7 @@ def load(
 
 def diff(
     model: Module,
-    tensors: Mapping[str, Any] | str | os.PathLike[str],
+    tensors: Mapping[str, Any] | Address,
     rename: Rename = None,
     ignore: Ignore = None,
 ) -> Report:
@@ -215,5 +217,8 @@ def diff(
         ignore: As for `load_state_dict`.
     """
     return match(
-        model, read(tensors) if isinstance(tensors, str | os.PathLike) else tensors, rename, ignore
+        model,
+        read(tensors) if isinstance(tensors, str | os.PathLike | BucketPath) else tensors,
+        rename,
+        ignore,
     ).report

@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 import operator
-import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,12 +20,7 @@ from funcnn.checkpoint.background import (
     raise_failures,
     start_save,
 )
-from funcnn.checkpoint.files import (
-    CheckpointError,
-    local_path,
-    make_folder,
-    new_token,
-)
+from funcnn.checkpoint.files import Address, CheckpointError, listed, locate, new_token
 from funcnn.checkpoint.folder import locked
 from funcnn.checkpoint.manifest import MANIFEST, NewerFormatError, as_json, read_manifest
 from funcnn.checkpoint.processes import gather, together
@@ -40,7 +34,7 @@ from funcnn.checkpoint.step_folder import (
     find_steps,
     fingerprint,
     is_newer,
-    staging_folder,
+    open_attempt,
     step_folder,
 )
 from funcnn.checkpoint.stored_step import StoredStep
@@ -79,7 +73,7 @@ class Manager:
     that share a folder save in turn.
 
     Args:
-        folder: Where the steps live. It is created by the first save.
+        folder: Where the steps live: a path, or an `s3://` or `gs://` URL. It is created by the first save.
         keep: How many of the newest steps to keep. By default nothing is deleted.
         keep_best: How many steps `keep` spares besides, for having the best `metric`.
         mode: Whether the best metric is the lowest or the highest. By default as the folder's steps were
@@ -90,7 +84,7 @@ class Manager:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: Address,
         keep: int | None = None,
         *,
         keep_best: int = 1,
@@ -102,8 +96,8 @@ class Manager:
             raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
         if not timeout > 0:
             raise ValueError(f"timeout must be positive, got {timeout}")
-        self.folder = local_path(folder)
-        if self.folder.is_file():
+        self.folder = locate(folder)
+        if not self.folder.is_dir() and self.folder.is_file():  # The first raises if a bucket is missing.
             raise NotADirectoryError(f"a Manager needs a folder, but {self.folder} is a file.")
         self._keep = None if keep is None else _count(keep, "keep", 1)
         self._keep_best = _count(keep_best, "keep_best", 0)
@@ -137,7 +131,7 @@ class Manager:
             extra: JSON data that `extra()` returns, such as the position in the data. Each process has its own.
             metric: What `keep_best` and `best_step` compare. A step with none, or NaN, is never the best.
         """
-        token = new_token()
+        token, root = new_token(), self.folder
         with contextlib.ExitStack() as stack:
             with together("saving"):
                 self.wait()
@@ -148,10 +142,10 @@ class Manager:
                 snapshot = Snapshot.take(tree)
                 record_forms(self._model, snapshot.leaves)
                 if jax.process_index() == 0:
-                    stack.enter_context(locked(self.folder))
-                    check_replaceable(step_folder(self.folder, step))
+                    root = stack.enter_context(locked(root))
+                    check_replaceable(step_folder(root, step))
                     self._check_behind(step)
-                    make_folder(staging_folder(self.folder, token))
+                    open_attempt(root, token)
             agreed = gather(step, int(token[:8], 16), int(token[8:], 16))
             if (agreed[:, 0] != step).any():
                 raise ValueError(
@@ -160,9 +154,7 @@ class Manager:
             if jax.process_count() > 1:
                 _check_copies_agree(tree)
             token = f"{agreed[0, 1]:08x}{agreed[0, 2]:08x}"
-            attempt = Attempt(
-                self.folder, step, token, jax.process_index(), jax.process_count(), self._timeout
-            )
+            attempt = Attempt(root, step, token, jax.process_index(), jax.process_count(), self._timeout)
             checksums = in_background(snapshot.checksums)
             write = functools.partial(self._write, stack.pop_all(), attempt, snapshot, checksums, fields)
             self._saving = start_save(self.folder, write)
@@ -190,26 +182,33 @@ class Manager:
         checksums: Future[Any],
         fields: dict[str, Any],
     ) -> None:
-        with lock:
-            try:
-                attempt.begin()
-                if attempt.process == 0 and self._mode is None and fields["metric"] is not None:
-                    # The step that recorded the mode may be deleted, so each one passes it on.
-                    fields["mode"] = self._inherited_mode()
-                report = snapshot.report(
-                    attempt.shard_file, snapshot.write(attempt.shard_file), checksums.result()
-                )
-                snapshot.arrays.clear()
-                attempt.finish(report, snapshot.leaves, fields)
-            except Exception as error:
-                attempt.abandon()
-                error.add_note(f"Step {attempt.step} was being saved to {self.folder} in the background.")
-                # The program may end without another call.
-                logging.getLogger("funcnn").error("saving %s failed: %s", attempt.target, error)
-                raise
-            self._verdicts[attempt.step] = fingerprint(attempt.target), None
-            if attempt.process == 0 and self._keep is not None:
-                self._prune(attempt.step, self._keep)
+        try:
+            with lock:
+                self._attempt(attempt, snapshot, checksums, fields)
+                self._verdicts[attempt.step] = fingerprint(attempt.target), None
+                if attempt.process == 0 and self._keep is not None:
+                    self._prune(attempt, self._keep)
+        except Exception as error:
+            error.add_note(f"Step {attempt.step} was being saved to {self.folder} in the background.")
+            # The program may end without another call.
+            logging.getLogger("funcnn").error("saving %s failed: %s", attempt.target, error)
+            raise
+
+    def _attempt(
+        self, attempt: Attempt, snapshot: Snapshot, checksums: Future[Any], fields: dict[str, Any]
+    ) -> None:
+        try:
+            attempt.begin()
+            if attempt.process == 0 and self._mode is None and fields["metric"] is not None:
+                # The step that recorded the mode may be deleted, so each one passes it on.
+                fields["mode"] = self._inherited_mode()
+            file = snapshot.write(attempt.shard_file)
+            report = snapshot.report(attempt.shard_file, file, checksums.result())
+            snapshot.arrays.clear()
+            attempt.finish(report, snapshot.leaves, fields)
+        except Exception:
+            attempt.abandon()
+            raise
 
     def _known_damage(self, step: int) -> tuple[bool, str | None]:
         """Whether all of the step has been checked since its files last changed, and what was wrong."""
@@ -232,14 +231,14 @@ class Manager:
         manifests = map(self._manifest, reversed(find_steps(self.folder)))
         return next((found.get("mode") for found in manifests if found and found["metric"] is not None), None)
 
-    def _prune(self, saved: int, keep: int) -> None:
+    def _prune(self, saved: Attempt, keep: int) -> None:
         """Later steps than `saved` are left alone."""
-        earlier = [step for step in find_steps(self.folder) if step <= saved]
+        earlier = [step for step in find_steps(self.folder) if step <= saved.step]
         if len(earlier) <= keep:
             return
         manifests = {step: self._manifest(step) for step in earlier}
         for step in expired(manifests, keep, self._keep_best, self._mode):
-            folder = step_folder(self.folder, step)
+            folder = step_folder(saved.root, step)
             if manifests[step] or not is_newer(folder):
                 delete_step(folder)
                 self._verdicts.pop(step, None)
@@ -281,7 +280,8 @@ class Manager:
 
     def _contents(self) -> list[Any]:
         """Changes when another process saves. It may then delete a step that is being read, which is no damage."""
-        return [fingerprint(step_folder(self.folder, step)) for step in find_steps(self.folder)]
+        root = listed(self.folder)
+        return [fingerprint(step_folder(root, step)) for step in find_steps(root)]
 
     def _existing(self, step: int) -> int:
         step, steps = _count(step, "step", 0), find_steps(self.folder)
@@ -292,9 +292,8 @@ class Manager:
     def steps(self) -> list[int]:
         """The numbers of the saved steps, from the oldest. Nothing is read or checked."""
         self.wait()
-        return [
-            step for step in find_steps(self.folder) if (step_folder(self.folder, step) / MANIFEST).exists()
-        ]
+        root = listed(self.folder)
+        return [step for step in find_steps(root) if (step_folder(root, step) / MANIFEST).exists()]
 
     def latest_step(self) -> int | None:
         """The newest whole step, which is the one that `restore` gives, or None in an empty folder.

@@ -6,7 +6,6 @@ import math
 import re
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from funcnn.checkpoint.boxes import box_at, tile
 from funcnn.checkpoint.files import (
     MAX_JSON_DEPTH,
     CheckpointError,
+    Location,
     is_sizes,
     json_depth,
     read_json,
@@ -88,7 +88,7 @@ def checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def write_manifest(path: Path, content: dict[str, Any]) -> None:
+def write_manifest(path: Location, content: dict[str, Any]) -> None:
     manifest = {"format": FORMAT, "version": VERSION, **content}
     write_json(path, {**manifest, "crc32": checksum(manifest)}, "manifest")
 
@@ -157,7 +157,7 @@ def _problem(manifest: dict[str, Any]) -> str | None:
     return None
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Location) -> dict[str, Any]:
     """The manifest, once its version, checksum and every field have been checked."""
     manifest = read_json(path, "manifest")
     version = manifest.get("version")

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from funcnn.checkpoint.block_scaled import Dequantized
-from funcnn.checkpoint.boxes import Box, block_shape, blocks, box_of, box_shape, whole, within
+from funcnn.checkpoint.boxes import Box, block_shape, blocks, box_of, box_shape, union, whole, within
 from funcnn.checkpoint.tensor import FileTensor, aligned_copy
 from funcnn.checkpoint.torch_file import is_torch_tensor, torch_to_numpy
 from funcnn.core.explicit import on_auto_axes
@@ -110,9 +110,17 @@ def _from_host(
 
     if sharding is None:
         return jax.device_put(read(whole(slot.shape)))
-    return jax.make_array_from_callback(
-        slot.shape, sharding, lambda index: read(box_of(index or (), slot.shape)), dtype
-    )
+    hull = None
+    if any(getattr(one, "is_remote", False) for copies in layers.values() for one in copies.values()):
+        # Each device's columns lie among those of the others, and would be downloaded with them.
+        indices = sharding.addressable_devices_indices_map(slot.shape).values()
+        hull = union({box_of(index or (), slot.shape) for index in indices})
+
+    def part(index: Any) -> np.ndarray:
+        box = box_of(index or (), slot.shape)
+        return read(hull)[within(box, hull)] if hull else read(box)
+
+    return jax.make_array_from_callback(slot.shape, sharding, part, dtype)
 
 
 def _agreed(copies: Copies) -> Any:

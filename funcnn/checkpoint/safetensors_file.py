@@ -4,21 +4,23 @@ The library's numpy reader has no float8, and its writer needs every tensor in m
 bytes are read and written here.
 """
 
+import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
 
+from funcnn.checkpoint.bucket import BucketPath
 from funcnn.checkpoint.checksums import Checksums, block_count, block_sums, read_sums, sealed_header
 from funcnn.checkpoint.files import (
     MAX_JSON_BYTES,
     CheckpointError,
+    Location,
     check_json_size,
     create,
     identity,
@@ -59,10 +61,10 @@ def is_shape(value: Any) -> bool:
     return math.prod(size or 1 for size in value) < 1 << 58
 
 
-def read_header(path: Path) -> bytes:
+def read_header(path: Location) -> bytes:
     """The bytes of the JSON header, once its length is known to be sane."""
     size = require_file(path).st_size
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         start = file.read(512)
         if start.startswith(b"version https://git-lfs"):
             raise CheckpointError(f"{path}: this is a Git LFS pointer, not the weights. Run `git lfs pull`.")
@@ -87,12 +89,12 @@ def read_header(path: Path) -> bytes:
         return file.read(length)
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
+def read_metadata(path: Location) -> dict[str, Any]:
     metadata = parse_json(read_header(path), path, "header").get("__metadata__")
     return metadata if isinstance(metadata, dict) else {}
 
 
-def _parse_entry(path: Path, name: str, entry: Any) -> tuple[np.dtype, tuple[int, ...], int, int]:
+def _parse_entry(path: Location, name: str, entry: Any) -> tuple[np.dtype, tuple[int, ...], int, int]:
     def refuse(cause: str) -> CheckpointError:
         return CheckpointError(f"{path}: the header's entry for {name!r:.200} {cause}.")
 
@@ -111,10 +113,10 @@ def _parse_entry(path: Path, name: str, entry: Any) -> tuple[np.dtype, tuple[int
     return dtype, sizes, offsets[0], offsets[1]
 
 
-def read_safetensors(path: Path) -> dict[str, FileTensor]:
-    """The file's tensors, unread. The header is checked in full first."""
+def read_safetensors(path: Location, raw: bytes | None = None) -> dict[str, FileTensor]:
+    """The file's tensors, unread. The header, which the caller may have as `raw`, is checked in full first."""
     stat = require_file(path)
-    raw = read_header(path)
+    raw = read_header(path) if raw is None else raw
     header = parse_json(raw, path, "header")
     header.pop("__metadata__", None)
     entries = {name: _parse_entry(path, name, entry) for name, entry in header.items()}
@@ -179,20 +181,35 @@ def _write_array(file: BinaryIO, array: np.ndarray) -> None:
             os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
 
 
-def write_safetensors(path: Path, header: bytes, arrays: Iterable[np.ndarray]) -> None:
-    """Writes a new file of the arrays that `header` describes."""
+def write_safetensors(path: Location, header: bytes, arrays: Iterable[np.ndarray], size: int) -> None:
+    """Writes a new file of the arrays that `header` describes, which take `size` bytes."""
     check_json_size(len(header), path, "header")
+    start = np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8)
+    if isinstance(path, BucketPath):
+        return path.upload(itertools.chain([start], map(as_bytes, arrays)), len(start) + size)
     with create(path) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(start.data)
         for array in arrays:
             _write_array(file, array)
 
 
+def passes(path: Location) -> int:
+    """How often `write_with_checksums` needs the arrays. An upload cannot go back to fill in the header."""
+    return 2 if isinstance(path, BucketPath) else 1
+
+
 def write_with_checksums(
-    path: Path, specs: Mapping[str, Any], arrays: Iterable[np.ndarray], metadata: Mapping[str, str]
+    path: Location, specs: Mapping[str, Any], arrays: Iterator[np.ndarray], metadata: Mapping[str, str]
 ) -> None:
-    """Writes a new file for PyTorch, holding one array at a time. The header follows once all are seen."""
+    """Writes a new file for PyTorch, holding one array at a time. It takes each from `arrays` `passes` times."""
+
+    def one_pass() -> Iterator[np.ndarray]:
+        return map(as_bytes, itertools.islice(arrays, len(specs)))
+
     entries = _entries(specs)
+    if isinstance(path, BucketPath):
+        header = sealed_header(entries, metadata, itertools.chain.from_iterable(map(block_sums, one_pass())))
+        return write_safetensors(path, header, one_pass(), sum(spec.nbytes for spec in specs.values()))
     length = len(
         sealed_header(entries, metadata, [0] * sum(block_count(spec.nbytes) for spec in specs.values()))
     )
@@ -200,7 +217,7 @@ def write_with_checksums(
     sums = []
     with create(path) as file:
         file.seek(8 + length)
-        for array in map(as_bytes, arrays):
+        for array in one_pass():
             _write_array(file, array)
             sums += block_sums(array)
             del array  # Otherwise it lives on while the next one is made.

@@ -5,13 +5,13 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from funcnn.checkpoint.boxes import block_shape, blocks, box_of, box_shape, whole
+from funcnn.checkpoint.files import Location
 from funcnn.checkpoint.manifest import PYTHON_KINDS, dtype_name, parse_dtype
 from funcnn.checkpoint.safetensors_file import codes, make_header, widest_first, write_safetensors
 from funcnn.checkpoint.tensor import as_bytes
@@ -144,7 +144,7 @@ class Snapshot:
                 position += size
         return sums
 
-    def write(self, path: Path) -> dict[str, int]:
+    def write(self, path: Location) -> dict[str, int]:
         """Writes the pieces as one safetensors file, and returns the manifest's entry for it."""
         arrays = widest_first(
             {
@@ -153,10 +153,10 @@ class Snapshot:
             }
         )
         header = make_header(arrays, {"format": "funcnn"})
-        write_safetensors(path, header, arrays.values())
+        write_safetensors(path, header, arrays.values(), sum(array.nbytes for array in arrays.values()))
         return {"bytes": path.stat().st_size, "header_crc32": zlib.crc32(header)}
 
-    def report(self, path: Path, file: dict[str, int], sums: dict[str, list[int]]) -> dict[str, Any]:
+    def report(self, path: Location, file: dict[str, int], sums: dict[str, list[int]]) -> dict[str, Any]:
         """This process's part of the manifest, from the results of `write` and `checksums`."""
         shapes = [[leaf["path"], leaf.get("dtype"), leaf.get("shape")] for leaf in self.leaves]
         return {

@@ -7,9 +7,21 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from funcnn.checkpoint.files import CheckpointError, identity, inside, local_path, read_json, require_file
+from funcnn.checkpoint.bucket import BucketPath
+from funcnn.checkpoint.files import (
+    Address,
+    CheckpointError,
+    Location,
+    identity,
+    inside,
+    listed,
+    locate,
+    names_in,
+    read_json,
+    require_file,
+)
 from funcnn.checkpoint.folder import recover
 from funcnn.checkpoint.safetensors_file import read_safetensors
 from funcnn.checkpoint.torch_file import is_torch_file, read_torch
@@ -46,7 +58,7 @@ def _choose_weights(names: Collection[str], where: object) -> str:
             )
         if len(found) > 1:
             advice = "Pass the path of one."
-            if not isinstance(where, Path):
+            if isinstance(where, str):
                 advice += f" resolve({where!r}, files={found[0]!r}, weights=False) downloads it to a folder."
             raise ValueError(f"{where} holds several checkpoints: {', '.join(found)}. {advice}")
         if found:
@@ -58,7 +70,7 @@ def _choose_weights(names: Collection[str], where: object) -> str:
     )
 
 
-def read_index(path: Path) -> dict[str, Path]:
+def read_index(path: Location) -> dict[str, Location]:
     """The shard of each tensor."""
     weight_map = read_json(path, "index").get("weight_map")
     if not isinstance(weight_map, dict):
@@ -85,7 +97,10 @@ def _download(repository: str, revision: str | None, files: Iterable[str], weigh
     chosen = [_choose_weights(names, repository)] if weights else []
     folder = fetch([*files, *map(glob.escape, chosen)], revision)
     if chosen and chosen[0].endswith(INDEX_SUFFIX):
-        shards = {shard.relative_to(folder).as_posix() for shard in read_index(folder / chosen[0]).values()}
+        shards = {
+            cast(Path, shard).relative_to(folder).as_posix()
+            for shard in read_index(folder / chosen[0]).values()
+        }
         # The folder is named after the commit, so the shards match the index even if the branch has moved.
         fetch([glob.escape(shard) for shard in sorted(shards)], folder.name)
     return folder
@@ -101,38 +116,38 @@ def _cached_snapshot(hub: Any, repository: str, revision: str | None) -> Path | 
 
 
 def resolve(
-    source: str | os.PathLike[str],
+    source: Address,
     *,
     revision: str | None = None,
     files: Iterable[str] = (),
     weights: bool = True,
-) -> Path:
-    """The local file or folder of a source, downloaded first if it is a Hub id.
+) -> Location:
+    """The file or folder of a source, downloaded first if it is a Hub id. What is in a bucket stays there.
 
     Args:
-        source: A file, a folder, or a Hub id such as `"timm/resnet18.a1_in1k"`. A local path wins.
+        source: A file, a folder, a URL, or a Hub id such as `"timm/resnet18.a1_in1k"`. A local path wins.
         revision: A branch, tag or commit on the Hub.
         files: Names or globs of more files to download, where the repository has them.
         weights: Whether to download the weights. Only one format is fetched, safetensors if there is one.
     """
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | BucketPath):
         raise TypeError(
             f"expected a file, a folder or a Hub id, got {type(source).__name__}. "
             "For tensors in memory, use `load_state_dict(model, tensors)`."
         )
-    path = local_path(source)
+    path = locate(source)
     recover(path if path.is_dir() else path.parent)
-    for candidate in (path, Path(f"{path}{INDEX_SUFFIX}")):
+    for candidate in (path, path.parent / f"{path.name}{INDEX_SUFFIX}"):
         if candidate.exists():
             if revision is not None:
-                raise ValueError(f"revision={revision!r} needs a Hub id, but {source} is a local path.")
+                raise ValueError(f"revision={revision!r} needs a Hub id, but {source} is a path.")
             return candidate
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith(sum(_SUFFIXES, ())):
         return _download(source, revision, [files] if isinstance(files, str) else files, weights)
     raise FileNotFoundError(f"{path} does not exist.")
 
 
-def _versions(folder: Path) -> list[Any]:
+def _versions(folder: Location) -> list[Any]:
     versions = []
     for name in (*_USUAL_NAMES, "adapter_model.safetensors"):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -141,7 +156,7 @@ def _versions(folder: Path) -> list[Any]:
 
 
 @contextlib.contextmanager
-def steady(folder: Path) -> Iterator[None]:
+def steady(folder: Location) -> Iterator[None]:
     """Raises if a model is saved to the folder during the block, which reads its configuration and weights."""
     recover(folder)
     before = _versions(folder)
@@ -152,9 +167,9 @@ def steady(folder: Path) -> Iterator[None]:
             raise CheckpointError(f"{folder} was saved again while it was being read. Read it again.")
 
 
-def _start(path: Path) -> bytes:
+def _start(path: Location) -> bytes:
     require_file(path)
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         return file.read(64)
 
 
@@ -169,7 +184,7 @@ def _is_json(start: bytes) -> bool:
     return text.lstrip(b" \t\r\n\0").startswith(b"{")
 
 
-def _read_file(path: Path, select: str | None) -> dict[str, Any]:
+def _read_file(path: Location, select: str | None) -> dict[str, Any]:
     if is_torch_file(_start(path)):
         return read_torch(path, select)
     tensors = read_safetensors(path)
@@ -178,7 +193,7 @@ def _read_file(path: Path, select: str | None) -> dict[str, Any]:
     return tensors
 
 
-def _read_shards(index: Path, select: str | None) -> dict[str, Any]:
+def _read_shards(index: Location, select: str | None) -> dict[str, Any]:
     shard_of = read_index(index)
     shards = {path: _read_file(path, select) for path in dict.fromkeys(shard_of.values())}
     for name, path in shard_of.items():
@@ -189,9 +204,7 @@ def _read_shards(index: Path, select: str | None) -> dict[str, Any]:
     return {name: shards[path][name] for name, path in shard_of.items()}
 
 
-def read(
-    source: str | os.PathLike[str], *, revision: str | None = None, select: str | None = None
-) -> Mapping[str, Any]:
+def read(source: Address, *, revision: str | None = None, select: str | None = None) -> Mapping[str, Any]:
     """The tensors of a checkpoint by name, without reading their values.
 
     Each has `shape`, `dtype` and `T`. Indexing it, or `numpy.asarray`, reads those elements into a numpy
@@ -199,7 +212,8 @@ def read(
 
     Args:
         source: A safetensors file, an index of shards, a file written by `torch.save` (each recognised by
-            its content), a folder that holds one of them, or a Hub id.
+            its content), a folder that holds one of them, or a Hub id. A file or a folder may be an `s3://`
+            or `gs://` URL.
         revision: A branch, tag or commit on the Hub.
         select: Which state dict to take from a PyTorch file that holds several, such as `"ema"`.
 
@@ -208,5 +222,6 @@ def read(
     """
     path = resolve(source, revision=revision)
     if path.is_dir():
-        path = path / _choose_weights(os.listdir(path), path)
+        path = listed(path)
+        path = path / _choose_weights(names_in(path), path)
     return _read_shards(path, select) if _is_json(_start(path)) else _read_file(path, select)

@@ -1,21 +1,37 @@
 """The folder of a Manager: which files are its own, and how a step is committed and deleted.
 
 A step is written in a hidden folder, one shard file a process, and process 0 commits it with one rename.
+A bucket has no rename, so there the shards go straight to the step's folder, and the manifest commits them.
 The processes meet through the file system alone, because a collective issued from a background thread
 could interleave differently with the training step's in each process, and deadlock.
 """
 
 import contextlib
 import json
-import os
 import re
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from funcnn.checkpoint.files import CheckpointError, identity, new_token, read_json, sync_folder, write_json
+from funcnn.checkpoint.bucket import BucketPath
+from funcnn.checkpoint.bucket_client import BucketError
+from funcnn.checkpoint.files import (
+    CheckpointError,
+    Location,
+    delete,
+    identity,
+    listed,
+    make_folder,
+    move,
+    names_in,
+    new_token,
+    read_json,
+    remove_tree,
+    sync_folder,
+    write_file,
+    write_json,
+)
 from funcnn.checkpoint.folder import inherit_access
 from funcnn.checkpoint.manifest import (
     ARRAY_KINDS,
@@ -31,69 +47,95 @@ _STEP = re.compile(r"step-(\d{8}|[1-9]\d{8,})", re.ASCII)
 _STAGING = re.compile(r"\.funcnn-[0-9a-f]{16}\.partial")
 
 
-def step_folder(root: Path, step: int) -> Path:
+def step_folder(root: Location, step: int) -> Location:
     return root / f"step-{step:08d}"
 
 
-def _names(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+def _shard_files(folder: Location) -> list[str]:
+    return [name for name in names_in(folder) if SHARD_FILE.fullmatch(name)]
 
 
-def _shard_files(folder: Path) -> list[str]:
-    return [name for name in _names(folder) if SHARD_FILE.fullmatch(name)]
-
-
-def _is_own(folder: Path) -> bool:
-    """Whether a Manager wrote this folder, even if it has since been damaged."""
+def _is_own(folder: Location) -> bool:
+    """Whether a Manager wrote this step, even if it has since been damaged."""
+    if isinstance(folder, BucketPath) and not (folder / MANIFEST).is_file():
+        return False  # It is being written or deleted, or its writer died.
     if _shard_files(folder):
         return True
     try:
-        with open(folder / MANIFEST, "rb") as file:
+        with (folder / MANIFEST).open("rb") as file:
             return json.dumps(FORMAT).encode() in file.read(200)
+    except BucketError:
+        raise
     except OSError:
         return False
 
 
-def find_steps(root: Path) -> list[int]:
+def find_steps(root: Location) -> list[int]:
     """The steps in `root` from the oldest, whole or not."""
-    matches = (_STEP.fullmatch(name) for name in _names(root))
+    root = listed(root)
+    matches = (_STEP.fullmatch(name) for name in names_in(root))
     return sorted(int(match[1]) for match in matches if match and _is_own(root / match[0]))
 
 
-def fingerprint(folder: Path) -> tuple[Any, ...]:
+def fingerprint(folder: Location) -> tuple[Any, ...]:
     """A value that changes when any of a step's files does."""
-    found = []
+    found, folder = [], listed(folder)
     for name in [MANIFEST, *_shard_files(folder)]:
         with contextlib.suppress(FileNotFoundError):
             found.append((name, identity((folder / name).stat())))
     return tuple(found)
 
 
-def staging_folder(root: Path, token: str) -> Path:
+def _staging_folder(root: Location, token: str) -> Location:
     return root / f".funcnn-{token}.partial"
 
 
-def _discard(folder: Path) -> None:
+def _sign(staging: Location) -> Location:
+    """What exists for just as long as an attempt is open. In a bucket, a late report would revive the folder."""
+    return staging / "open" if isinstance(staging, BucketPath) else staging
+
+
+def open_attempt(root: Location, token: str) -> None:
+    sign = _sign(_staging_folder(root, token))
+    if isinstance(sign, BucketPath):
+        sign.write_bytes(b"")
+    make_folder(sign)
+
+
+def _discard(folder: Location) -> None:
     """The rename makes it vanish at once. What a crash leaves of it, the next save removes."""
-    shutil.rmtree(folder.rename(staging_folder(folder.parent, new_token())), ignore_errors=True)
+    if not isinstance(folder, BucketPath):
+        folder = folder.rename(str(_staging_folder(folder.parent, new_token())))
+    remove_tree(folder, ignore_errors=True)
 
 
-def delete_step(folder: Path) -> None:
+def _delete_strays(root: Location, spared: str | None) -> None:
+    """Deletes the shards in a bucket that no manifest lists, but for those of the attempt `spared`."""
+    for folder in root.glob("step-*") if isinstance(root, BucketPath) else ():
+        tokens = {name: name.split("-")[1] for name in _shard_files(folder) if _STEP.fullmatch(folder.name)}
+        strays = [name for name, token in tokens.items() if token != spared]
+        if (folder / MANIFEST).is_file():
+            try:
+                used = read_manifest(folder / MANIFEST)["files"] if len(set(tokens.values())) > 1 else strays
+            except (CheckpointError, FileNotFoundError):
+                continue
+            strays = [name for name in strays if name not in used]
+        delete(folder, strays)
+
+
+def delete_step(folder: Location) -> None:
     """Deletes a step's own files, and its folder unless the user has put others there."""
     if folder.is_symlink():  # The user put it there, and its files live elsewhere.
         return
-    own = [MANIFEST, *_shard_files(folder)]
-    if set(_names(folder)) <= set(own):
+    shards = _shard_files(folder)
+    if not isinstance(folder, BucketPath) and set(names_in(folder)) <= {MANIFEST, *shards}:
         _discard(folder)
-        return
-    for name in own:
-        (folder / name).unlink(missing_ok=True)
+    else:
+        delete(folder, [MANIFEST])
+        delete(folder, shards)
 
 
-def is_newer(folder: Path) -> bool:
+def is_newer(folder: Location) -> bool:
     """Whether the step is in a format that only a later funcnn reads."""
     try:
         read_manifest(folder / MANIFEST)
@@ -102,7 +144,8 @@ def is_newer(folder: Path) -> bool:
     return False
 
 
-def check_replaceable(folder: Path) -> None:
+def check_replaceable(folder: Location) -> None:
+    folder = listed(folder)
     if folder.is_file() or ((folder / MANIFEST).exists() and not _is_own(folder)):
         raise FileExistsError(f"{folder} was not written by a Manager. Move it, or save to another folder.")
     if folder.is_symlink():
@@ -115,22 +158,26 @@ class Attempt:
     """One process's share in writing one step."""
 
     def __init__(
-        self, root: Path, step: int, token: str, process: int, processes: int, timeout: float
+        self, root: Location, step: int, token: str, process: int, processes: int, timeout: float
     ) -> None:
-        self.staging = staging_folder(root, token)
+        self.root, self.token = root, token
+        self.staging = _staging_folder(root, token)
         self.target = step_folder(root, step)
-        self.shard_file = self.staging / f"shards-{token}-{process:05d}.safetensors"
+        place = self.target if isinstance(root, BucketPath) else self.staging
+        self.shard_file = place / f"shards-{token}-{process:05d}.safetensors"
         self.step, self.process, self.processes, self.timeout = step, process, processes, timeout
 
     def begin(self) -> None:
         """Clears away what killed attempts left. Process 0 holds the folder's lock, so none is alive."""
-        if not self.staging.is_dir():
+        if not _sign(self.staging).exists():
             raise FileNotFoundError(
                 f"{self.staging} is not visible here. All processes must share the folder."
             )
-        for name in _names(self.staging.parent) if self.process == 0 else ():
-            if _STAGING.fullmatch(name) and name != self.staging.name:
-                shutil.rmtree(self.staging.parent / name, ignore_errors=True)
+        if self.process == 0:
+            for name in names_in(self.root):
+                if _STAGING.fullmatch(name) and name != self.staging.name:
+                    remove_tree(self.root / name, ignore_errors=True)
+            _delete_strays(self.root, self.token)
 
     def _wait_until(self, done: Callable[[], bool], what: str) -> None:
         deadline, pause = time.monotonic() + self.timeout, 0.001
@@ -145,18 +192,22 @@ class Attempt:
         reports = [f"report-{process}.json" for process in range(1, self.processes)]
 
         def finished() -> bool:
-            names = set(_names(self.staging))
+            names = set(names_in(self.staging))
             for name in sorted(name for name in names if name.startswith("failed-")):
                 raise RuntimeError(
                     f"{self.target} was not saved, because process {name.removeprefix('failed-')} failed. "
                     "Its own error gives the cause."
                 )
+            if not _sign(self.staging).exists():
+                raise RuntimeError(
+                    f"{self.target} was not saved, because another writer took the folder over."
+                )
             return names.issuperset(reports)
 
-        self._wait_until(finished, "another process did not write its shards")
+        if reports:
+            self._wait_until(finished, "another process did not write its shards")
         found = [read_json(self.staging / name, "report") for name in reports]
-        for name in reports:
-            (self.staging / name).unlink()
+        delete(self.staging, reports)
         return found
 
     def finish(self, report: dict[str, Any], leaves: list[dict[str, Any]], fields: dict[str, Any]) -> None:
@@ -164,7 +215,7 @@ class Attempt:
         report = {**report, "extra": fields["extra"]}
         if self.process != 0:
             write_json(self.staging / f"report-{self.process}.json", report, "report")
-            self._wait_until(lambda: not self.staging.exists(), "process 0 did not commit the step")
+            self._wait_until(lambda: not _sign(self.staging).exists(), "process 0 did not commit the step")
             manifest = self.target / MANIFEST
             if not manifest.exists() or self.shard_file.name not in read_json(manifest, "manifest")["files"]:
                 raise RuntimeError(f"{self.target} was not saved. The error in process 0 gives the cause.")
@@ -186,27 +237,27 @@ class Attempt:
         self._commit(list(files))
 
     def _commit(self, files: list[str]) -> None:
-        if not self.target.exists():
+        if isinstance(self.staging, Path) and isinstance(self.target, Path) and not self.target.exists():
             self.staging.rename(self.target)
-            sync_folder(self.target.parent)
+            sync_folder(self.root)
             return
         # No rename replaces a folder atomically. The new shards have new names, so the manifest decides.
         inherit_access(self.staging / MANIFEST, self.target / MANIFEST)
-        old = _shard_files(self.target)
-        for name in files:
+        old = [name for name in _shard_files(self.target) if name not in files]
+        for name in files if self.shard_file.parent == self.staging else ():
             inherit_access(self.staging / name, self.target / (old[0] if old else MANIFEST))
-            (self.staging / name).rename(self.target / name)
+            move(self.staging / name, self.target / name)
         sync_folder(self.target)
-        os.replace(self.staging / MANIFEST, self.target / MANIFEST)
+        move(self.staging / MANIFEST, self.target / MANIFEST)
         sync_folder(self.target)
-        for name in old:
-            (self.target / name).unlink()
-        self.staging.rmdir()
+        delete(self.target, old)
+        remove_tree(self.staging)
 
     def abandon(self) -> None:
         """Tells the other processes that this attempt has failed, and frees its space."""
         with contextlib.suppress(OSError):
             if self.process == 0:
                 _discard(self.staging)
+                _delete_strays(self.root, None)
             else:
-                (self.staging / f"failed-{self.process}").touch()
+                write_file(self.staging / f"failed-{self.process}", b"")

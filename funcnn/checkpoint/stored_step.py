@@ -1,4 +1,4 @@
-"""A Manager's step on disk: checked, and read back onto any devices."""
+"""A Manager's step in its folder: checked, and read back onto any devices."""
 
 import collections
 import functools
@@ -8,7 +8,6 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcnn.checkpoint.boxes import Box, blocks, box_at, box_of, box_shape, overlap, whole, within
-from funcnn.checkpoint.files import CheckpointError, require_file
+from funcnn.checkpoint.bucket import CONNECTIONS, BucketPath
+from funcnn.checkpoint.files import CheckpointError, Location, listed, require_file
 from funcnn.checkpoint.manifest import MANIFEST, PYTHON_KINDS, read_manifest
 from funcnn.checkpoint.migration import restore_migrated
 from funcnn.checkpoint.placing import requested_sharding
@@ -137,21 +137,25 @@ def _allocate(record: Record, like: Any) -> Buffers:
 class StoredStep:
     """Opening a step checks its manifest, and the size and header of every shard."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.manifest = read_manifest(folder / MANIFEST)
+    def __init__(self, folder: Location) -> None:
+        self.folder = listed(folder)
+        # In a bucket even the smallest block waits for an answer.
+        is_remote = isinstance(folder, BucketPath)
+        self._threads, self._threaded_bytes = (CONNECTIONS, 0) if is_remote else (_THREADS, _THREADED_BYTES)
+        self.manifest = read_manifest(self.folder / MANIFEST)
         self._tensors = {name: self._open(name, entry) for name, entry in self.manifest["files"].items()}
         self._scratch = threading.local()
 
     def _open(self, name: str, entry: dict[str, int]) -> dict[str, FileTensor]:
         path = self.folder / name
         size = require_file(path).st_size
-        if size >= 10 and zlib.crc32(read_header(path)) != entry["header_crc32"]:
+        header = read_header(path) if size >= 10 else None
+        if header is not None and zlib.crc32(header) != entry["header_crc32"]:
             raise CheckpointError(f"{path}: the header's checksum does not match, so the file is damaged.")
         if size != entry["bytes"]:
             cause = "truncated" if size < entry["bytes"] else "too long"
             raise CheckpointError(f"{path}: the file is {cause}: {size:,} bytes, not {entry['bytes']:,}.")
-        return read_safetensors(path)
+        return read_safetensors(path, header)
 
     def _blocks(self, record: Record, wanted: Iterable[Box]) -> Iterator[_Block]:
         """The blocks of a leaf that overlap any of the boxes."""
@@ -198,7 +202,7 @@ class StoredStep:
     ) -> list[Future[None]]:
         futures = []
         for block in self._blocks(record, wanted):
-            if block.size < _THREADED_BYTES:
+            if block.size < self._threaded_bytes:
                 self._read_block(record, block, buffers)
             else:
                 futures.append(pool.submit(self._read_block, record, block, buffers))
@@ -207,7 +211,7 @@ class StoredStep:
     def verify(self) -> None:
         """Checks every block, keeping none."""
         arrays = [record for record in self.manifest["leaves"] if record["kind"] not in PYTHON_KINDS]
-        pool = ThreadPoolExecutor(_THREADS)
+        pool = ThreadPoolExecutor(self._threads)
         try:
             for future in [f for leaf in arrays for f in self._start(pool, leaf, [whole(leaf["shape"])], {})]:
                 future.result()
@@ -265,7 +269,7 @@ class StoredStep:
             leaves.append(_finish(record, leaf, buffers))
             return size
 
-        pool, ahead, guesses = ThreadPoolExecutor(_THREADS), 0, Guesses()
+        pool, ahead, guesses = ThreadPoolExecutor(self._threads), 0, Guesses()
         try:
             for (record, change), leaf in zip(
                 self._match(likes, model, guesses), likes.values(), strict=True

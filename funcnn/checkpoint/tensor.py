@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import mmap
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from funcnn.checkpoint.bucket import BucketPath, Stat
 from funcnn.checkpoint.checksums import Checksums
-from funcnn.checkpoint.files import CheckpointError, identity, require_file
+from funcnn.checkpoint.files import CheckpointError, Identity, Location, identity, require_file
 from funcnn.checkpoint.uncached import read_uncached
 from funcnn.core.memory import aligned_zeros
 
@@ -34,8 +34,8 @@ def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 class FileTensor:
     """A tensor in a file. Indexing reads those elements alone, into a numpy array of their own."""
 
-    path: Path
-    version: tuple[int, int, int]
+    path: Location
+    version: Identity
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -55,6 +55,11 @@ class FileTensor:
         return self.size * self.dtype.itemsize
 
     @property
+    def is_remote(self) -> bool:
+        """Whether reading the same bytes again costs as much again, for want of a page cache."""
+        return isinstance(self.path, BucketPath)
+
+    @property
     def T(self) -> "FileTensor":
         """The transpose, still unread."""
         return dataclasses.replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
@@ -71,19 +76,17 @@ class FileTensor:
         if self.size == 0:
             return np.empty(self.shape, self.dtype)[index]
         span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        self._check_unchanged()
-        with open(self.path, "rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(),
-                skipped + span + self.dtype.itemsize,
-                access=mmap.ACCESS_READ,
-                offset=self.offset - skipped,
-            )
-        self._check_unchanged()
-        whole = np.ndarray(self.shape, self.dtype, mapped, skipped, self.strides)
+        data = self._map(span + self.dtype.itemsize)
+
+        def fetch(first: int, last: int) -> np.ndarray:
+            if self.is_remote:
+                self.read_into(data[first:last], first)
+            return data[first:last]
+
+        whole = np.ndarray(self.shape, self.dtype, data, 0, self.strides)
         part = np.asarray(whole[index])
-        data = np.frombuffer(mapped, np.uint8, offset=skipped)
+        if part.size == 0:
+            return aligned_copy(part)
         is_view = np.may_share_memory(part, whole)
         bounds = np.lib.array_utils.byte_bounds(part if is_view else whole)
         start, stop = (address - whole.ctypes.data for address in bounds)
@@ -93,23 +96,46 @@ class FileTensor:
             self.read_into(result, start)
             copy = as_bytes(result)
         else:
-            result, copy = aligned_copy(part), None
-        if self.checksums is not None and part.size:
-            self.checksums.check(data, start, stop, copy)
+            copy = fetch(start, stop)
+            result = aligned_copy(np.asarray(whole[index]) if self.is_remote else part)
+        if self.checksums is not None:
+            self.checksums.check(copy, start, len(data), fetch)
         return result
+
+    def _map(self, size: int) -> np.ndarray:
+        """The tensor's bytes. For an object it is only room for them, which takes no memory until it is filled."""
+        if isinstance(self.path, BucketPath):
+            return np.zeros(size, np.uint8)
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        self._check_unchanged()
+        with open(self.path, "rb") as file:
+            mapped = mmap.mmap(
+                file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=self.offset - skipped
+            )
+        self._check_unchanged()
+        return np.frombuffer(mapped, np.uint8, offset=skipped)
 
     def read_into(self, target: np.ndarray, start: int, once: bool = False) -> None:
         """Fills a contiguous array with the bytes that lie `start` bytes into the tensor.
 
         `once` says that nothing will read them again, so they need not enter the page cache.
         """
+        target = as_bytes(target)
+        if isinstance(self.path, BucketPath):
+            try:
+                return self.path.read_into(target, self.offset + start, cast(Stat, self.version))
+            except FileNotFoundError:
+                raise self._changed() from None
         self._check_unchanged()
-        if not (once and read_uncached(self.path, self.offset + start, as_bytes(target))):
+        if not (once and read_uncached(self.path, self.offset + start, target)):
             with open(self.path, "rb") as file:
                 file.seek(self.offset + start)
-                file.readinto(as_bytes(target).data)
+                file.readinto(target.data)
         self._check_unchanged()
 
     def _check_unchanged(self) -> None:
         if identity(require_file(self.path)) != self.version:
-            raise CheckpointError(f"{self.path}: the file has changed since it was opened. Read it again.")
+            raise self._changed()
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{self.path}: the file has changed since it was opened. Read it again.")

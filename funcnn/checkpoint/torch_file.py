@@ -13,13 +13,13 @@ import threading
 import types
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from funcnn.checkpoint.files import CheckpointError, identity
+from funcnn.checkpoint.bucket_client import BucketError
+from funcnn.checkpoint.files import CheckpointError, Identity, Location, identity
 from funcnn.checkpoint.tensor import FileTensor
 from funcnn.core.extras import require
 
@@ -86,13 +86,13 @@ def _allowing_plain_data() -> Iterator[None]:
             yield
 
 
-def _unpickle(path: Path, device: str) -> Any:
+def _unpickle(path: Location, device: str) -> Any:
     torch = require("torch")
     # Given a path, torch.load would choose its reader by the suffix.
-    with open(path, "rb") as file, _allowing_plain_data():
+    with path.open("rb") as file, _allowing_plain_data():
         try:
             return torch.load(file, map_location=device, weights_only=True)
-        except (MemoryError, Warning):
+        except (MemoryError, Warning, BucketError):
             raise
         except Exception as error:  # A damaged pickle can raise nearly anything.
             needed = re.search(r"GLOBAL (\S+)", str(error))
@@ -137,7 +137,7 @@ def _likeness(candidate: Mapping[Any, Any]) -> tuple[bool, bool]:
     return any(tensor.is_floating_point() and tensor.ndim > 0 for tensor in tensors), pure
 
 
-def _find_weights(content: Any, path: Path, select: str | None) -> dict[str, Any]:
+def _find_weights(content: Any, path: Location, select: str | None) -> dict[str, Any]:
     found = dict(_candidates(content))
     if not found:
         if isinstance(content, Mapping) and not content:
@@ -164,11 +164,11 @@ def _find_weights(content: Any, path: Path, select: str | None) -> dict[str, Any
     return {str(key): value for key, value in found[select].items() if is_torch_tensor(value)}
 
 
-def _plain_records(path: Path) -> dict[int, int]:
+def _plain_records(path: Location) -> dict[int, int]:
     """The size of each uncompressed record by its offset; none for a legacy or big-endian file."""
     records = {}
     try:
-        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             for record in archive.infolist():
                 if record.filename.endswith("/byteorder") and archive.read(record) != b"little":
                     return {}
@@ -176,13 +176,15 @@ def _plain_records(path: Path) -> dict[int, int]:
                     file.seek(record.header_offset + 26)
                     name_size, extra_size = struct.unpack("<HH", file.read(4))
                     records[record.header_offset + 30 + name_size + extra_size] = record.file_size
+    except BucketError:
+        raise
     except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError, OSError):
         return {}
     return records
 
 
 def _in_place(
-    tensor: Any, name: str, path: Path, version: tuple[int, int, int], records: Mapping[int, int]
+    tensor: Any, name: str, path: Location, version: Identity, records: Mapping[int, int]
 ) -> FileTensor | None:
     """Where in the archive a meta tensor's values lie, or None if they cannot be read as they are."""
     if tensor.layout != require("torch").strided or tensor.is_conj() or tensor.is_neg():
@@ -196,7 +198,7 @@ def _in_place(
     return FileTensor(path, version, start, tuple(tensor.shape), dtype, strides)
 
 
-def read_torch(path: Path, select: str | None) -> dict[str, Any]:
+def read_torch(path: Location, select: str | None) -> dict[str, Any]:
     """The state dict in a PyTorch file. The tensors of a zip file stay unread."""
     require("torch", f"{path} was written by torch.save, and reading it")
     version = identity(path.stat())

@@ -9,6 +9,7 @@ _EXTRAS = {
     "huggingface_hub": "hub",
     "transformers": "transformers",
     "timm": "timm",
+    "obstore": "buckets",
 }
 
 

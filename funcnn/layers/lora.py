@@ -5,7 +5,6 @@ import inspect
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -42,7 +41,7 @@ _OWNED = "owned_by_lora"
 class Source:
     """A pretrained model's folder, its commit on the Hub, and the arguments that chose what was built from it."""
 
-    folder: Path
+    folder: Any  # A local path, or one in a bucket.
     revision: str | None
     arguments: Mapping[str, Any]
 

@@ -1,7 +1,6 @@
 """How a model differs from a checkpoint that its adapter would be put on."""
 
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 from funcnn import checkpoint
 from funcnn.checkpoint.block_scaled import Dequantized
 from funcnn.checkpoint.export import to_host
+from funcnn.checkpoint.files import Location
 from funcnn.checkpoint.matching import match
 from funcnn.core import Module
 from funcnn.core.forms import Encoded, Shape
@@ -67,7 +67,7 @@ def source_of(model: Module) -> Source | None:
     return origin.source if origin and has_layers_of(plain, origin.model) else None
 
 
-def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slot]) -> None:
+def check_folder(folder: Location, model: Module, params: Tree, held: Collection[Slot]) -> None:
     """Raises if the folder holds another model than the base, since loaders would put the adapter on that."""
     if not (folder / "config.json").is_file():
         return
@@ -99,7 +99,7 @@ def check_folder(folder: Path, model: Module, params: Tree, held: Collection[Slo
         )
 
 
-def _stored(folder: Path, model: Module) -> Iterator[tuple[Slot, Shape, Any]]:
+def _stored(folder: Location, model: Module) -> Iterator[tuple[Slot, Shape, Any]]:
     """The folder's unread tensor for each layer of each parameter that it has."""
     tensors = family_of_model(model).from_file(read_weights(folder))
     if (root := root_of(model)) is not None:

@@ -4,10 +4,9 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from funcnn.checkpoint.files import read_json
+from funcnn.checkpoint.files import Location, read_json
 from funcnn.core import Module
 from funcnn.layers import MultiheadAttention
 from funcnn.layers.experts import Expert
@@ -56,7 +55,7 @@ class Options:
         return any(f".{name}." in f".{key}" for name in self.modules_to_save or ())
 
 
-def read_options(folder: Path) -> Options:
+def read_options(folder: Location) -> Options:
     """The options of a folder's adapter. Raises unless it is plain or rank-stabilised LoRA."""
     config = Config(read_json(folder / ADAPTER_CONFIG, "configuration"))
     config.require(peft_type="LORA", where=ADAPTER_CONFIG)

@@ -2,11 +2,9 @@
 
 import functools
 import json
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any, overload
 
 import jax
@@ -15,7 +13,7 @@ from jax.sharding import Sharding
 
 from funcnn import checkpoint
 from funcnn.checkpoint.export import Tensor, plan_tensors, write_weights
-from funcnn.checkpoint.files import json_bytes, local_path, parse_json
+from funcnn.checkpoint.files import Address, Location, json_bytes, locate, parse_json
 from funcnn.checkpoint.loading import advising
 from funcnn.checkpoint.safetensors_file import read_metadata
 from funcnn.checkpoint.sources import steady
@@ -45,9 +43,7 @@ _TRAINS = "funcnn.trains"
 _BASE = "funcnn.base"
 
 
-def save_adapter(
-    folder: str | os.PathLike[str], model: Module, params: Tree, state: Tree | None = None
-) -> None:
+def save_adapter(folder: Address, model: Module, params: Tree, state: Tree | None = None) -> None:
     """Writes what the model adds to its base, for `peft.PeftModel.from_pretrained` or `load_adapter`.
 
     That is the adapters, every other parameter that trains, whatever the base's checkpoint lacks or
@@ -68,7 +64,7 @@ def save_adapter(
     if state is None:
         _check_buffers_fixed(model, held)
         held = {slot for slot in held if slot.is_param}
-    folder = local_path(folder)
+    folder = locate(folder)
     check_folder(folder, model, params, held)
     if changed := changed_since_loading(model, params, held):
         warnings.warn(
@@ -113,13 +109,13 @@ def save_adapter(
     )
 
 
-def base_arguments(source: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
+def base_arguments(source: Address, revision: str | None) -> dict[str, Any]:
     """What `from_pretrained` was given for the base of an adapter from `save_adapter`."""
     folder = checkpoint.resolve(source, revision=revision, files=_WEIGHTS, weights=False)
     return _record(folder / _WEIGHTS[0], _BASE)
 
 
-def _record(path: Path, name: str) -> dict[str, Any]:
+def _record(path: Location, name: str) -> dict[str, Any]:
     text = read_metadata(path).get(name, "{}") if path.is_file() else "{}"
     return parse_json(str(text).encode(), path, "metadata")
 
@@ -228,7 +224,7 @@ def _check_buffers_fixed(model: Module, held: Collection[Slot]) -> None:
 
 @overload
 def load_adapter(
-    source: str | os.PathLike[str],
+    source: Address,
     model: Module,
     params: Mapping[str, Any],
     *,
@@ -239,7 +235,7 @@ def load_adapter(
 
 @overload
 def load_adapter(
-    source: str | os.PathLike[str],
+    source: Address,
     model: Module,
     params: Mapping[str, Any],
     state: Tree,
@@ -250,7 +246,7 @@ def load_adapter(
 
 
 def load_adapter(
-    source: str | os.PathLike[str],
+    source: Address,
     model: Module,
     params: Mapping[str, Any],
     state: Tree | None = None,

@@ -10,7 +10,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from funcnn.checkpoint.files import CheckpointError, inside, json_bytes, parse_json, read_json
+from funcnn.checkpoint.bucket import BucketPath
+from funcnn.checkpoint.files import (
+    CheckpointError,
+    Location,
+    inside,
+    json_bytes,
+    lexists,
+    listed,
+    locate,
+    parse_json,
+    read_json,
+)
 from funcnn.checkpoint.safetensors_file import read_metadata
 from funcnn.core.paths import listing
 from funcnn.models.config import Config
@@ -37,14 +48,16 @@ _INCIDENTAL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path", 
 _RECORD = "funcnn.files"
 
 
-def read_companions(folder: Path) -> dict[str, bytes]:
+def read_companions(folder: Location) -> dict[str, bytes]:
     """The tokenizer, processor, generation and sentence-transformers files in a folder, by name."""
+    folder = listed(folder)
     paths = [path for pattern in _FILES for path in folder.glob(pattern)]
     paths += [path for step in _embedding_steps(folder) for path in step.glob("[!.]*")]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+    root: Any = folder
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths if path.is_file()}
 
 
-def _embedding_steps(folder: Path) -> list[Path]:
+def _embedding_steps(folder: Location) -> list[Location]:
     """The subfolders that sentence-transformers' list names. Its own errors are for that library to report."""
     modules = folder / "modules.json"
     try:
@@ -62,7 +75,7 @@ def record_of(files: Mapping[str, bytes]) -> dict[str, str]:
     return {_RECORD: json.dumps({name: _digest(files[name]) for name in sorted(files)})}
 
 
-def _read_record(folder: Path) -> dict[str, Any]:
+def _read_record(folder: Location) -> dict[str, Any]:
     """Empty unless `save_pretrained` wrote the folder's weights."""
     for path in [folder / "model.safetensors", *folder.glob("model-00001-of-*.safetensors")]:
         with contextlib.suppress(CheckpointError):
@@ -70,12 +83,18 @@ def _read_record(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _is_same_model(folder: Path, old: Config, config: Config, record: Mapping[str, Any]) -> bool:
+def _is_source(folder: Location, source: str) -> bool:
+    if isinstance(folder, BucketPath):
+        return locate(source) == folder
+    source = os.path.expanduser(source)
+    return os.path.isdir(source) and folder.samefile(source)
+
+
+def _is_same_model(folder: Location, old: Config, config: Config, record: Mapping[str, Any]) -> bool:
     """Whether the folder holds an earlier state of the model, so that its files are meant for this one."""
     if any(old.get(name) != config.get(name) for name in ("model_type", "architecture")):
         return False
-    source = os.path.expanduser(config.source or "")
-    if os.path.isdir(source) and folder.samefile(source):
+    if _is_source(folder, config.source or ""):
         return True
     before = record or {name: _digest(content) for name, content in old.files.items()}
     shared = [name for name in _VOCABULARIES if name in before and name in config.files]
@@ -96,8 +115,8 @@ def _with_overrides(found: bytes, own: bytes, old: Config, config: Config) -> by
 
 
 def changes_to(
-    folder: Path, config: Config, files: Mapping[str, bytes], describes: Callable[[Config], bool]
-) -> dict[str, bytes | Path | None]:
+    folder: Location, config: Config, files: Mapping[str, bytes], describes: Callable[[Config], bool]
+) -> dict[str, bytes | Location | None]:
     """What to write and delete, so that the folder holds a model's `files` and the user's edits to them.
 
     A file that must go is moved to a subfolder, unless an export wrote it just as it is.
@@ -110,7 +129,7 @@ def changes_to(
     if old is not None and not record and not {"model_type", "architecture"} & set(old):
         old = None  # It is no model's, and may hold the settings of a run.
     same = old is None or _is_same_model(folder, old, config, record)
-    changes: dict[str, bytes | Path | None] = {**dict.fromkeys(found), **files}
+    changes: dict[str, bytes | Location | None] = {**dict.fromkeys(found), **files}
     displaced = [name for name in _ADAPTER if (folder / name).is_file()]
     disputed = []
     for name, content in found.items():
@@ -140,9 +159,7 @@ def changes_to(
             stacklevel=4,
         )
     if displaced:
-        aside = next(
-            name for n in itertools.count(1) if not os.path.lexists(folder / (name := f"replaced-{n}"))
-        )
+        aside = next(name for n in itertools.count(1) if not lexists(folder / (name := f"replaced-{n}")))
         warnings.warn(
             f"{listing(displaced)} in {folder} would not fit the new model, and will move to {aside}/.",
             stacklevel=4,

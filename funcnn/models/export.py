@@ -1,11 +1,9 @@
 """From a model and its arrays to a folder for transformers or timm."""
 
-import os
-
 from jax.typing import DTypeLike
 
 from funcnn.checkpoint.export import plan_tensors, write_weights
-from funcnn.checkpoint.files import json_bytes, local_path
+from funcnn.checkpoint.files import Address, json_bytes, locate
 from funcnn.core import Module
 from funcnn.core.paths import Tree
 from funcnn.layers.lora import adapters_of, merge_lora, origins
@@ -20,7 +18,7 @@ from funcnn.models.registry import family_of
 
 
 def save_pretrained(
-    folder: str | os.PathLike[str],
+    folder: Address,
     model: Module,
     params: Tree,
     state: Tree | None = None,
@@ -35,7 +33,7 @@ def save_pretrained(
     another model's files go. With several processes, all of them must call this.
 
     Args:
-        folder: Where to write. It is made if need be.
+        folder: Where to write: a path, or an `s3://` or `gs://` URL. It is made if need be.
         model: A model that keeps its `Config` as `config`, in any form: tensor-parallel, FP8 or with adapters.
         params: Its parameters.
         state: Its buffers.
@@ -91,7 +89,7 @@ def save_pretrained(
 
     files = _files(config, generates=hasattr(model, "prefill"))
     write_weights(
-        local_path(folder) / "model.safetensors",
+        locate(folder) / "model.safetensors",
         tensors,
         max_shard_size,
         companions=lambda folder: changes_to(folder, config, files, describes),

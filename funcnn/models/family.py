@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from funcnn import functional as F
 from funcnn import init
 from funcnn import layers as nn
 from funcnn.checkpoint.export import Tensor
+from funcnn.checkpoint.files import Location
 from funcnn.core import Module, Param
 from funcnn.models.config import Config, Override
 
@@ -78,7 +78,9 @@ class Family:
     adapt: Callable[[Config, Mapping[str, Any]], Config] = lambda config, tensors: config
     file_key: Callable[[str], str] = lambda key: key
     from_file: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda tensors: tensors
-    to_file: Callable[[dict[str, Tensor], Path | None], dict[str, Tensor]] = lambda tensors, source: tensors
+    to_file: Callable[[dict[str, Tensor], Location | None], dict[str, Tensor]] = lambda tensors, source: (
+        tensors
+    )
     file_config: Callable[[Config], Config] = lambda config: config
     relabel: Callable[[Config, int], Config] = with_labels
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jax.typing import DTypeLike
 
 from funcnn import checkpoint
 from funcnn.checkpoint.block_scaled import Dequantized, paired
-from funcnn.checkpoint.files import read_json
+from funcnn.checkpoint.files import Location, read_json
 from funcnn.checkpoint.matching import Match
 from funcnn.checkpoint.tensor import FileTensor
 from funcnn.core import Module
@@ -56,7 +55,7 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     return Scheme(options, BlockScaled(tuple(block), scales == "ue8m0"))
 
 
-def read_weights(folder: Path) -> Mapping[str, Any]:
+def read_weights(folder: Location) -> Mapping[str, Any]:
     """A model folder's unread tensors, with the scales of FP8 ones applied."""
     tensors = checkpoint.read(folder)
     scheme = scheme_of(read_json(folder / "config.json", "configuration"))

@@ -6,10 +6,10 @@ The model's `Config` has the options of `text_config` at its top level, as any o
 import dataclasses
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from funcnn.checkpoint.export import Tensor
+from funcnn.checkpoint.files import Location
 from funcnn.models import gemma3
 from funcnn.models.config import Config
 from funcnn.models.fp8_loading import read_weights
@@ -72,7 +72,7 @@ def _from_file(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {renamed(key): tensor for key, tensor in tensors.items() if not _VISION.match(key)}
 
 
-def _to_file(tensors: dict[str, Tensor], source: Path | None) -> dict[str, Tensor]:
+def _to_file(tensors: dict[str, Tensor], source: Location | None) -> dict[str, Tensor]:
     try:
         stored = read_weights(source) if source else {}
     except FileNotFoundError:

@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +14,7 @@ from jax.typing import DTypeLike
 
 from funcnn import checkpoint
 from funcnn.checkpoint.block_scaled import paired
-from funcnn.checkpoint.files import local_path, read_json
+from funcnn.checkpoint.files import Address, Location, locate, read_json
 from funcnn.checkpoint.loading import advising
 from funcnn.checkpoint.matching import match
 from funcnn.checkpoint.sources import steady
@@ -45,7 +43,7 @@ _DESCRIPTIVE = ("id2label", *_LABELS, "bos_token_id", "eos_token_id", "pad_token
 
 
 def from_pretrained(
-    source: str | os.PathLike[str],
+    source: Address,
     *,
     sharding: Plan | Sharding | None = None,
     dtype: DTypeLike | None = None,
@@ -64,8 +62,8 @@ def from_pretrained(
     A model or head that funcnn does not have is imported from transformers or timm. No code of the source's runs.
 
     Args:
-        source: A Hub id, or a folder with `config.json` and weights. A LoRA adapter in it is applied, and an
-            adapter alone is applied to the base that it names.
+        source: A Hub id, or a folder with `config.json` and weights, on a disk or in a bucket. A LoRA adapter
+            in it is applied, and an adapter alone is applied to the base that it names.
         sharding: Where the arrays go. A `Plan` whose mesh has its `model_axis` makes the model tensor-parallel.
         dtype: The dtype of the parameters. By default float32, whatever the checkpoint holds.
         num_labels: Gives the model a classification head with this many classes. The head is new unless the
@@ -84,7 +82,7 @@ def from_pretrained(
     """
     files = ("config.json", ADAPTER_CONFIG, *COMPANIONS)
     folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
-    revision = folder.name if folder != local_path(source) else None
+    revision = folder.name if folder != locate(source) else None
     adapter = (source, revision) if (folder / ADAPTER_CONFIG).is_file() else None
     if adapter:
         recorded = base_arguments(*adapter)
@@ -94,7 +92,7 @@ def from_pretrained(
     if adapter and not (folder / "config.json").is_file():
         source, revision = _base_of(folder, source)
         folder = checkpoint.resolve(source, revision=revision, files=files, weights=False)
-        revision = folder.name if folder != local_path(source) else None
+        revision = folder.name if folder != locate(source) else None
 
     # A snapshot of the Hub only gains files.
     with contextlib.nullcontext() if revision else steady(folder):
@@ -184,7 +182,7 @@ def _fitted(
     return rename, fresh
 
 
-def _base_of(folder: Path, source: object) -> tuple[str, str | None]:
+def _base_of(folder: Location, source: object) -> tuple[str, str | None]:
     options = read_options(folder)
     if not options.base_model_name_or_path:
         raise FileNotFoundError(
@@ -193,7 +191,7 @@ def _base_of(folder: Path, source: object) -> tuple[str, str | None]:
     return options.base_model_name_or_path, options.revision
 
 
-def _read_config(folder: Path, source: object) -> Config:
+def _read_config(folder: Location, source: object) -> Config:
     if not folder.is_dir():
         raise NotADirectoryError(
             f"expected a folder with config.json, got the file {source}. Pass its folder."

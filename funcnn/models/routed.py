@@ -66,6 +66,10 @@ class _Part:
     def dtype(self) -> np.dtype:
         return self.fused.dtype
 
+    @property
+    def is_remote(self) -> bool:
+        return getattr(self.fused, "is_remote", False)
+
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.fused[self.expert, self.start : self.start + self.shape[0]][index]
 

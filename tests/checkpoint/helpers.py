@@ -72,7 +72,7 @@ def assert_identical(actual, expected):
 def flip(path, position, mask=0x01):
     data = bytearray(path.read_bytes())
     data[position] ^= mask
-    path.write_bytes(data)
+    path.write_bytes(bytes(data))
 
 
 def with_header(header, data=b""):

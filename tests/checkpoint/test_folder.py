@@ -187,8 +187,10 @@ def tiny():
     return fn.lora(model, "*.c_fc", rank=1)
 
 
-@pytest.mark.parametrize("url", ["s3://runs/model", Path("gs://runs/model"), "https://example.invalid/a.pt"])
-def test_a_url_is_refused_at_every_entry_point(url, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "url", ["az://runs/model", Path("hdfs://runs/model"), "https://example.invalid/a?token=1"]
+)
+def test_a_url_of_another_kind_is_refused_at_every_entry_point(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tiny()
     params = jax.tree.map(
@@ -204,6 +206,6 @@ def test_a_url_is_refused_at_every_entry_point(url, tmp_path, monkeypatch):
         lambda url: fn.models.load_adapter(url, model, params),
     ]
     for call in calls:
-        with pytest.raises(ValueError, match="got the URL"):
+        with pytest.raises(ValueError, match=r"s3:// or gs://, got one with \w+://\.$"):
             call(url)
     assert not os.listdir(tmp_path)

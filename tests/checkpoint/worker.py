@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -19,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import funcnn as fn
 from funcnn.checkpoint import CheckpointError, Manager
+from funcnn.checkpoint.files import locate, names_in
 from funcnn.checkpoint.tensor import FileTensor
 from tests.checkpoint.helpers import abstract, flip
 from tests.data import normal
@@ -126,7 +126,7 @@ def check_stored_forms(folder):
         np.testing.assert_array_equal(tensor, tensors[key])
 
 
-def check_faults(folder):
+def check_faults(folder, writer="funcnn.checkpoint.safetensors_file._write_array"):
     """A fault in one process reaches both, and neither hangs."""
     manager, full = Manager(folder / "from two"), OSError(28, "No space left on device")
     manager.save(1, versioned(1), extra=jax.process_index())
@@ -135,11 +135,11 @@ def check_faults(folder):
         with pytest.raises(ValueError, match="different values for 'own'"):
             manager.save(2, {"own": own, "same": np.ones(2), "shared": versioned(2)})
     for process in range(2):
-        with only_in(process, "funcnn.checkpoint.safetensors_file._write_array", side_effect=full):
+        with only_in(process, writer, side_effect=full):
             manager.save(2, versioned(2))
             with pytest.raises((OSError, RuntimeError)):
                 manager.wait()
-    with only_in(0, "funcnn.checkpoint.safetensors_file._write_array", side_effect=full):  # noqa: SIM117
+    with only_in(0, writer, side_effect=full):  # noqa: SIM117
         with pytest.raises((OSError, RuntimeError)):
             fn.checkpoint.save(folder / "gathered", LAYERS, versioned(3))
     with pytest.raises(ValueError, match="the same step"):
@@ -149,14 +149,14 @@ def check_faults(folder):
     manager.save(2, versioned(2))
     manager.wait()
     if jax.process_index() == 1:
-        flip(next(folder.glob("from two/step-00000002/*-00001.safetensors")), 2000)  # Its own rows.
+        flip(*folder.glob("from two/step-00000002/*-00001.safetensors"), 2000)  # Its own rows.
     with pytest.warns(UserWarning, match="step 2 is damaged"):
         assert version_of(manager.restore(like("x"))) == 1
     with pytest.raises(CheckpointError):
         manager.restore(like("x"), step=2)
 
     def stall(path):
-        while path.parent.exists():
+        while any(name.endswith(".partial") for name in names_in(folder / "late")):
             time.sleep(0.01)
         raise InterruptedError
 
@@ -191,9 +191,12 @@ def main(job, folder, address=None, process=None):
         check_restore_and_load(folder)
         check_stored_forms(folder)
         check_faults(folder)
+    elif job == "bucket":
+        check_restore_and_load(folder)
+        check_faults(folder, "funcnn.checkpoint.bucket.BucketPath.upload")
     else:
         churn(folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])
+    main(sys.argv[1], locate(sys.argv[2]), *sys.argv[3:])
