@@ -217,7 +217,7 @@ class Session(StandIns):
             and args[0].ndim > 1
         ):
             return args[0].like(self._leave(part, args[0].rows))
-        if part.is_changed() or any(map(_has_no_array, args)):
+        if part.is_changed() or any(map(_has_no_array, (*args, *kwargs.values()))):
             if isinstance(part.module, Wrapper) or part.blueprint is None:
                 raise refusal(
                     "forward changes the settings or parameters of a layer that has been rewritten.",

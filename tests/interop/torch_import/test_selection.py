@@ -60,12 +60,13 @@ def experts(self, x, labels):
 def ctc(self, x, labels):
     keep = labels > 0
     log_probs = self.fc(x).log_softmax(-1).transpose(0, 1)
-    return F.ctc_loss(log_probs, labels.masked_select(keep), torch.tensor([3, 3]), keep.sum(1))
+    lengths = {"input_lengths": torch.tensor([3, 3]), "target_lengths": keep.sum(1)}
+    return self.ctc(log_probs, targets=labels.masked_select(keep), **lengths)
 
 
 @pytest.mark.parametrize("forward", [reductions, losses, means, writes, experts, ctc])
 def test_equals_pytorch(forward):
-    module = Net(forward, expert=nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 4)))
+    module = Net(forward, expert=nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 4)), ctc=nn.CTCLoss())
     check(module, data(2, 3, 4), LABELS)
 
 
