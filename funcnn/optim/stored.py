@@ -143,4 +143,5 @@ def for_model(
         return telling(opt, {})
     params = [slot for slot in slots(model).values() if slot.is_param]
     check_placer(model, sharding)
-    return telling(opt, {slot.name: Form.of(slot, sharding and slot.sharding(sharding)) for slot in params})
+    places = [None if sharding is None else slot.sharding(sharding) for slot in params]
+    return telling(opt, {slot.name: Form.of(slot, at) for slot, at in zip(params, places, strict=True)})

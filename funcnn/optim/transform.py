@@ -309,7 +309,7 @@ def transformation(default: Rule, groups: Groups | None) -> optax.GradientTransf
             for index, (name, grad, rule, form) in enumerate(zip(names, grads, rules, forms, strict=True)):
                 if grad is None:
                     continue
-                before = {
+                before: dict[str, Any] = {
                     key: columns[key][index] if key in columns else None for key in rule.buffers_for(form)
                 }
                 leaf = _widened(rule, Leaf(index, name, form, grad, before, _decoded(weights[index])))

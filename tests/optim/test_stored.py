@@ -115,6 +115,12 @@ def test_a_step_of_a_scan_is_the_plain_models_or_asks_for_the_model(opt):
         trained(scan, opt)
 
 
+def test_muon_alone_needs_no_model_to_start():
+    layer = functools.partial(fn.Linear, 8, 8, bias=False)
+    forms = fn.Scan(layer(), 2), fn.Sequential(layer(), layer())
+    assert_trees_close(*(weights(form, trained(form, optim.muon(0.1)).params) for form in forms))
+
+
 def lowered(model, opt, plan=None):
     params = jax.eval_shape(model.init, KEY)
     run = fn.TrainState.create(plan.shard(params, model) if plan else params, opt, model=model)
@@ -146,14 +152,22 @@ def test_each_expert_takes_its_own_step(name):
     assert_trees_close(by_hand(OPTIMIZERS[name], model, plan), expected)
 
 
-def test_low_memory_weights_move_as_plain_ones():
-    opt = {"0.weight": optim.muon(0.1), "*": optim.adafactor(0.1)}
+def test_low_memory_weights_take_the_step_of_their_rounded_gradients():
+    opt, x = optim.muon(0.1, rest=optim.adafactor(0.1), exclude="1.*"), np.tile(X, (2, 2))
     scan = fn.Scan(fn.Sequential(fn.Linear(16, 16), fn.Linear(16, 16)), 2)
-    forms = [fn.fp8.convert_to_float8_training(scan, weight_dtype=dtype) for dtype in (jnp.float16, None)]
-    runs = [trained(form, opt, np.tile(X, (2, 2)), model=form) for form in forms]
-    assert isinstance(runs[0].params["0"]["weight"], fn.fp8.ScalingTensor)
-    low, wide = (fn.fp8.dequantize(run.params)["1"]["weight"] - drawn(scan)[0]["1"]["weight"] for run in runs)
-    assert np.linalg.norm(low - wide) < 0.1 * np.linalg.norm(wide)
+    model = fn.fp8.convert_to_float8_training(scan, weight_dtype=jnp.float16)
+    told, run = optim.for_model(opt, model), trained(model, opt, x, model=model)
+    assert isinstance(run.params["0"]["weight"], fn.fp8.ScalingTensor)
+
+    @jax.jit
+    def expected(params):
+        apply = functools.partial(model.apply_with_state, train=True, method=loss)
+        _, grads = fn.fp8.value_and_grad(lambda params: apply(params, run.state, x)[0])(params)
+        return optax.apply_updates(
+            fn.fp8.dequantize(params), told.update(grads, told.init(params), params)[0]
+        )
+
+    assert_trees_close(fn.fp8.dequantize(run.params), expected(drawn(model)[0]), 1e-3)
 
 
 def test_a_run_resumes_bit_for_bit(tmp_path):
