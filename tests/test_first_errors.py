@@ -35,6 +35,8 @@ def message(function, /, *args, **kwargs):
         ("from funcnn.optim import AdamW", "fn.optim.adamw."),
         ("fn.optim.Adam", "fn.optim.adam. An optimizer takes no parameters"),
         ("fn.optim.lr_scheduler", "in snake case"),
+        ("fn.optim.ReduceLROnPlateau", "fn.optim.reduce_lr_on_plateau."),
+        ("fn.optim.swa_utils", "ema="),
         ("fn.optim.LBFGS", "optax"),
         ("fn.init.kaiming_normal_", "with_(init=fn.init.kaiming_normal(...))"),
         ("fn.init.zeros_", "with_(init=fn.init.zeros)"),

@@ -70,8 +70,8 @@ _OF_PACKAGES = _by_name(
         ),
         "nn": "funcnn itself stands for torch.nn: write fn.Linear, and `import funcnn.functional as F`.",
         "utils": (
-            "See fn.weight_norm, fn.spectral_norm and fn.functional.pad_sequence. To clip gradients, "
-            "write optax.chain(optax.clip_by_global_norm(1.0), opt)."
+            "See fn.weight_norm, fn.spectral_norm and fn.functional.pad_sequence. Gradients are clipped by "
+            "fn.train_step(..., max_grad_norm=1.0), and fn.data.batches takes PyTorch's DataLoader."
         ),
         "Tensor tensor as_tensor from_numpy": "funcnn computes on JAX's arrays: jnp.asarray makes one.",
         "cat": "Use jnp.concatenate(arrays, axis=...).",
@@ -90,6 +90,7 @@ _OF_PACKAGES = _by_name(
             "A scheduler is a function of fn.optim, named in snake case. It takes the base rate in place of the "
             "optimizer, and goes in as lr: fn.optim.adamw(fn.optim.cosine_annealing_lr(1e-3, T_max=100))."
         ),
+        "swa_utils": "fn.TrainState.create(..., ema=0.999) keeps averaged weights, and SWALR is fn.optim.swa_lr.",
         "upsample upsample_nearest upsample_bilinear": "Use fn.functional.interpolate.",
     }
 )
