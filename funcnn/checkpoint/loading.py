@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
+from funcnn.checkpoint.ahead import Job, downloading
 from funcnn.checkpoint.bucket import BucketPath
 from funcnn.checkpoint.files import Address
 from funcnn.checkpoint.matching import Ignore, Rename, match
@@ -74,17 +75,25 @@ def _dtype(slot: Slot, dtype: DTypeLike | None, like: Any) -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(like.dtype)
 
 
-def _load_leaf(slot: Slot, layers: dict[Shape, Any], like: Any, sharding: Any, dtype: Any, rng: Any) -> Any:
-    target, dtype = _placement(slot, sharding, like, layers), _dtype(slot, dtype, like)
+def _job(slot: Slot, found: Mapping[Shape, Copies], like: Any, sharding: Any, dtype: Any) -> Job:
+    layers = {
+        layer: {key: prepare(key, tensor, slot) for key, tensor in copies.items()}
+        for layer, copies in found.items()
+    }
+    return Job(slot, layers, _placement(slot, sharding, like, layers), _dtype(slot, dtype, like))
+
+
+def _load_leaf(job: Job, like: Any, rng: Any) -> Any:
+    slot, layers, target, dtype, download = job
     absent = [layer for layer in np.ndindex(slot.stack) if layer not in layers]
     if not absent:
-        return place(slot, layers, target, dtype)
+        return place(slot, layers, target, dtype, download)
     if not _has_values(like):
         # A buffer starts as `init_state` makes it, whatever the key.
         like = draw(slot, rng if slot.is_param else jax.random.key(0), target, dtype)
     if layers:
         kept = {layer: {slot.keys(layer)[0]: slot.logical(like, layer)} for layer in absent}
-        return place(slot, layers | kept, target, dtype)
+        return place(slot, {**layers, **kept}, target, dtype)
     value = like if isinstance(like, Encoded) else jnp.asarray(like, dtype)
     return value if target is None else jax.device_put(value, slot.spread(target))
 
@@ -170,13 +179,13 @@ def load_state_dict(
 
     params: Tree = {}
     state: Tree = {}
-    for slot in slots(model).values():
-        layers = {
-            layer: {key: prepare(key, tensor, slot) for key, tensor in copies.items()}
-            for layer, copies in found.get(slot, {}).items()
-        }
-        leaf = _load_leaf(slot, layers, likes.get(slot.name), sharding, dtype, rng)
-        (params if slot.is_param else state)[slot.name] = leaf
+    jobs = (
+        _job(one, found.get(one, {}), likes.get(one.name), sharding, dtype) for one in slots(model).values()
+    )
+    with contextlib.closing(downloading(jobs)) as begun:
+        for job in begun:
+            name = job.slot.name
+            (params if job.slot.is_param else state)[name] = _load_leaf(job, likes.get(name), rng)
     return nest(params), nest(state)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -94,33 +95,60 @@ def _fetch(copies: Copies, box: Box, dtype: np.dtype) -> np.ndarray:
     return values
 
 
-def _from_host(
-    slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None, dtype: Any
-) -> jax.Array:
+def read_part(slot: Slot, layers: Mapping[Shape, Copies], dtype: Any, box: Box) -> np.ndarray:
+    """A part of the array to encode, in memory of its own."""
+
     def fetch(layer: Shape, region: Region) -> np.ndarray:
         return _fetch(layers[layer], box_of(region, slot.leaf.shape), dtype)
 
-    @functools.cache  # Replicas of a part share one read.
-    def read(box: Box) -> np.ndarray:
-        if not is_plain(slot):
-            return slot.read(tuple(slice(*span) for span in box), fetch, dtype)
-        values = _fetch(layers[()], box, dtype)
-        fresh = isinstance(next(iter(layers[()].values())), FileTensor)
-        return values if fresh and values.dtype == dtype else aligned_copy(values, dtype)
+    if not is_plain(slot):
+        return slot.read(tuple(slice(*span) for span in box), fetch, dtype)
+    values = _fetch(layers[()], box, dtype)
+    fresh = isinstance(next(iter(layers[()].values())), FileTensor)
+    return values if fresh and values.dtype == dtype else aligned_copy(values, dtype)
+
+
+def _check_divides(slot: Slot, sharding: Sharding) -> None:
+    try:
+        sharding.shard_shape(slot.shape)
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"{slot.name}: {error}") from error
+
+
+def remote_part(slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None) -> Box | None:
+    """All that this process holds of a leaf in a bucket, if that is one box.
+
+    Each device's columns lie among those of the others, so reading by device would download them repeatedly.
+    """
+    if not all(getattr(one, "is_remote", False) for copies in layers.values() for one in copies.values()):
+        return None
+    if sharding is None:
+        return whole(slot.shape)
+    _check_divides(slot, sharding)
+    indices = sharding.addressable_devices_indices_map(slot.shape).values()
+    return union({box_of(index or (), slot.shape) for index in indices})
+
+
+def _from_host(
+    slot: Slot,
+    layers: Mapping[Shape, Copies],
+    sharding: Sharding | None,
+    dtype: Any,
+    download: Future[np.ndarray] | None = None,
+) -> jax.Array:
+    read = functools.cache(functools.partial(read_part, slot, layers, dtype))  # Replicas share one read.
+    held = remote_part(slot, layers, sharding)
+
+    def part(box: Box) -> np.ndarray:
+        if held is None:
+            return read(box)
+        return (download.result() if download else read(held))[within(box, held)]
 
     if sharding is None:
-        return jax.device_put(read(whole(slot.shape)))
-    hull = None
-    if any(getattr(one, "is_remote", False) for copies in layers.values() for one in copies.values()):
-        # Each device's columns lie among those of the others, and would be downloaded with them.
-        indices = sharding.addressable_devices_indices_map(slot.shape).values()
-        hull = union({box_of(index or (), slot.shape) for index in indices})
-
-    def part(index: Any) -> np.ndarray:
-        box = box_of(index or (), slot.shape)
-        return read(hull)[within(box, hull)] if hull else read(box)
-
-    return jax.make_array_from_callback(slot.shape, sharding, part, dtype)
+        return jax.device_put(part(whole(slot.shape)))
+    return jax.make_array_from_callback(
+        slot.shape, sharding, lambda index: part(box_of(index or (), slot.shape)), dtype
+    )
 
 
 def _agreed(copies: Copies) -> Any:
@@ -191,13 +219,16 @@ def _as_published(slot: Slot, layers: Mapping[Shape, Copies], sharding: Any, enc
     return BlockScaledTensor(_from_host(slot, values, sharding, E4M3), put(scale, where), encoding)
 
 
-def place(slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None, dtype: Any) -> Any:
+def place(
+    slot: Slot,
+    layers: Mapping[Shape, Copies],
+    sharding: Sharding | None,
+    dtype: Any,
+    download: Future[np.ndarray] | None = None,
+) -> Any:
     """The stored leaf. Of a tensor on the host or in a file, only this process's parts are read."""
     if sharding is not None:
-        try:
-            sharding.shard_shape(slot.shape)
-        except (ValueError, IndexError) as error:
-            raise ValueError(f"{slot.name}: {error}") from error
+        _check_divides(slot, sharding)
     if isinstance(encoding := slot.leaf.encoding, BlockScaled):
         tensors = [tensor for copies in layers.values() for tensor in copies.values()]
         if all(isinstance(one, Dequantized) and one.block == encoding.block for one in tensors):
@@ -208,7 +239,8 @@ def place(slot: Slot, layers: Mapping[Shape, Copies], sharding: Sharding | None,
             return _layer_by_layer(slot, layers, sharding, dtype)
     on_devices = [t for copies in layers.values() for t in copies.values() if isinstance(t, jax.Array)]
     stay = any(is_plain(slot) or sharding is None or not array.is_fully_addressable for array in on_devices)
-    array = (_from_devices if stay else _from_host)(slot, layers, sharding, dtype)
+    read = _from_devices if stay else functools.partial(_from_host, download=download)
+    array = read(slot, layers, sharding, dtype)
     if slot.leaf.encoding is None:
         return array
     stack = tuple(part._replace(owner=0) for part in slot.paths[0] if not isinstance(part, str))

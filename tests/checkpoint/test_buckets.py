@@ -3,6 +3,7 @@
 import re
 import socket
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -134,6 +135,32 @@ def test_only_the_ranges_that_are_needed_are_downloaded_and_only_once(server):
         server.log.clear()
         assert np.array_equal(get(), expected)
         assert downloaded_bytes(server) / 2**20 == pytest.approx(mebibytes, abs=0.1)
+
+
+def test_the_leaves_of_a_model_are_downloaded_side_by_side(server):
+    model = fn.Sequential(*[fn.Linear(2, 2, bias=False) for _ in range(4)])
+    save("s3://runs/net", model, params := filled(model))
+    tensors, all_asked = read("s3://runs/net"), threading.Barrier(4)
+
+    def wait_for_the_others(request):
+        all_asked.wait(20)
+
+    server.before = wait_for_the_others
+    jax.tree.map(np.testing.assert_array_equal, fn.checkpoint.load_state_dict(model, tensors)[0], params)
+
+
+def test_padded_fused_stacked_and_scaled_leaves_load_as_from_a_disk(server, tmp_path):
+    mesh = fn.sharding.mesh(data=-1, model=2)
+    layers = {"embed": fn.Embedding(5, 4), "qkv": fn.Scan(fn.Linear(4, 12), 2), "out": fn.Linear(4, 4)}
+    save(tmp_path, plain := fn.Sequential(layers), filled(plain))
+    upload(server, tmp_path, "net")
+    model = fn.sharding.parallelize(plain, mesh, {"embed": "vocab", "qkv.*": ("column", 3), "out": "row"})
+    model = fn.fp8.convert_to_float8_training(
+        model, module_filter_fn=lambda _, name: name == "out", weight_dtype="float16"
+    )
+    assert_identical(load("s3://runs/net", model), load(tmp_path, model))
+    with pytest.raises(ValueError, match=r"embed\.weight"):
+        load("s3://runs/net", plain, sharding=split("x"))
 
 
 def test_a_reader_never_mixes_two_versions_of_an_object(server):
