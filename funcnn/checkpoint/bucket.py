@@ -246,13 +246,17 @@ class BucketPath:
 
     def replace(self, target: Any) -> None:
         """A copy and a deletion. As with a rename, whoever deletes this object first keeps it from arriving."""
-        version = self.stat()
-        self._confirm()
-        if version.st_size > _MAX_COPY_BYTES:
-            target.upload(self._stream(version), version.st_size)
-        else:
-            with self._request(patient=version.st_size > _PART_BYTES) as client:
-                client.copy(self._text, target._text)
+        try:
+            version = self.stat()
+            self._confirm()
+            if version.st_size > _MAX_COPY_BYTES:
+                target.upload(self._stream(version), version.st_size)
+            else:
+                with self._request(patient=version.st_size > _PART_BYTES) as client:
+                    client.copy(self._text, target._text)
+        except FileNotFoundError:
+            self._confirm()  # If the lock was lost, that is the cause.
+            raise
         self._delete([self._text])
 
     def _stream(self, version: Stat) -> Iterator[np.ndarray]:
@@ -301,7 +305,9 @@ class _Reader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        target = np.frombuffer(buffer, np.uint8)[: max(0, self._version.st_size - self._position)]
+        # One range needs no thread, which a save that outlives the main thread could not start.
+        size = min(_RANGE_BYTES, max(0, self._version.st_size - self._position))
+        target = np.frombuffer(buffer, np.uint8)[:size]
         self._path.read_into(target, self._position, self._version)
         self._position += len(target)
         return len(target)

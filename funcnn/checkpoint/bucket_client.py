@@ -13,7 +13,7 @@ SCHEMES = {"s3": "S3Store", "gs": "GCSStore"}
 RETRIES = {
     "max_retries": 8,
     "retry_timeout": timedelta(seconds=40),
-    "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=5), "base": 3},
+    "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=3), "base": 3},
 }
 
 _DETAILS = "Debug source:"
@@ -41,6 +41,11 @@ def _settings() -> tuple[tuple[str, str], ...]:
 @functools.lru_cache(maxsize=16)
 def _store(scheme: str, bucket: str, patient: bool, identity: object) -> Any:
     kind = getattr(require("obstore.store", f"{scheme}://{bucket}"), SCHEMES[scheme])
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN") if scheme == "s3" else ("GOOGLE_BEARER_TOKEN",):
+        if not os.environ.get(name, "").isprintable():  # obstore would panic.
+            raise ValueError(
+                f"{scheme}://{bucket}: {name} holds a line break or a control character. Remove it."
+            )
     # `client_options` would discard those of the environment.
     return kind(bucket, retry_config=RETRIES, **({"timeout": "1h"} if patient else {}))
 

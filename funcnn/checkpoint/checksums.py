@@ -64,15 +64,16 @@ class Checksums:
     def check(self, copy: np.ndarray, start: int, size: int, fetch: Callable[[int, int], np.ndarray]) -> None:
         """Checks the blocks that `copy` overlaps. It lies `start` bytes into a tensor of `size` bytes.
 
-        `fetch` gives a range of those, for a block of which `copy` holds only a part.
+        `fetch` gives a range of those, for the parts of a block that `copy` lacks.
         """
         for block in range(start // BLOCK_BYTES, block_count(start + len(copy))):
             if block in self._checked:
                 continue
             first, last = block * BLOCK_BYTES, min((block + 1) * BLOCK_BYTES, size)
-            is_held = start <= first and last <= start + len(copy)
-            data = copy[first - start : last - start] if is_held else fetch(first, last)
-            if zlib.crc32(data.data) != self._sums[block]:
+            begin, end = max(first, start), min(last, start + len(copy))
+            crc32 = zlib.crc32(fetch(first, begin).data)
+            crc32 = zlib.crc32(copy[begin - start : end - start].data, crc32)
+            if zlib.crc32(fetch(end, last).data, crc32) != self._sums[block]:
                 raise CheckpointError(
                     f"{self._path}: the checksum of {self._name!r:.200} does not match, so the file is "
                     "damaged. Copy or download it again."

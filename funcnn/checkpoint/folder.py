@@ -142,10 +142,9 @@ def _move_in(folder: Location, draft: Location, names: Sequence[str]) -> None:
 
 def _drafts(folder: Location) -> list[Location]:
     """Each writer has its own, so that one that wakes from a pause never touches its successor's."""
+    root = folder / _DRAFT
     try:
-        return (
-            [] if (folder / _DRAFT).is_symlink() else [folder / _DRAFT / n for n in names_in(folder / _DRAFT)]
-        )
+        return [] if root.is_symlink() else [root / name for name in names_in(root)]
     except PermissionError:  # It is another user's.
         return []
 

@@ -39,7 +39,7 @@ _SUFFIXES = (
     (".pt", ".pth", ".bin", ".ckpt"),
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\b")
+_SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\b(-[0-9a-f]{16})?")
 # What transformers' Trainer writes beside the weights.
 _NOT_WEIGHTS = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth")
 
@@ -50,6 +50,8 @@ def _choose_weights(names: Collection[str], where: object) -> str:
         if name in names:
             return name
     visible = sorted(name for name in names if "/" not in name and not name.startswith("."))
+    # Shards that are to replace a file count only once their index has arrived.
+    visible = [name for name in visible if not (_SHARD.search(name) and _SHARD.sub("", name) in names)]
     for suffixes in _SUFFIXES:
         found = [name for name in visible if name.endswith(suffixes) and not _NOT_WEIGHTS.fullmatch(name)]
         if any(_SHARD.search(name) for name in found):

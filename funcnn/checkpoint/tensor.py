@@ -79,7 +79,7 @@ class FileTensor:
         data = self._map(span + self.dtype.itemsize)
 
         def fetch(first: int, last: int) -> np.ndarray:
-            if self.is_remote:
+            if self.is_remote and first < last:
                 self.read_into(data[first:last], first)
             return data[first:last]
 

@@ -21,6 +21,7 @@ from funcnn.checkpoint import Manager, lease, resolve
 from funcnn.checkpoint.files import locate
 from funcnn.checkpoint.folder import locked
 from tests.checkpoint import worker
+from tests.checkpoint.helpers import Net, assert_identical, net_trees
 from tests.checkpoint.test_folder import FILES, files_in, has_entry, version_in, write
 from tests.checkpoint.test_processes import commands
 from tests.sharding.test_processes import IN_STEP, ROOT, run_together
@@ -81,6 +82,12 @@ def test_a_kill_at_any_moment_leaves_the_old_model_or_the_new(old, new, server):
     assert seen == sorted(seen) and set(seen) == {0, 1}
 
 
+def test_a_file_still_opens_beside_the_shards_of_a_killed_save(server):
+    fn.checkpoint.save(OURS / "net.safetensors", Net(), *net_trees())
+    server.put({f"run/net-00001-of-00002-{0:016x}.safetensors": b""})
+    assert_identical(fn.checkpoint.load(OURS, Net()), net_trees())
+
+
 def overtaken(server, ours, theirs):
     """Runs `ours` again and again, and each time holds a later one of its writes back while `theirs` runs."""
     start = server.objects()
@@ -97,8 +104,8 @@ def overtaken(server, ours, theirs):
         server.before = pause
         try:
             ours()
-        except OSError:
-            assert done
+        except OSError as error:
+            assert done and "another writer has taken the folder over" in str(error)
             yield
         else:
             assert not done and count > 3, "a writer that has lost its lock must say so"
@@ -174,6 +181,11 @@ def test_two_processes_share_the_work_and_their_faults(server):
     assert worker.version_of(fn.checkpoint.load(OURS / "gathered", worker.LAYERS)[0]) == 2
     sizes = [len(data) for key, data in server.objects().items() if "two/step-00000001/shards" in key]
     assert [round(size / worker.weight(0).nbytes, 1) for size in sizes] == [2.5, 1.5]
+
+
+def test_a_program_that_ends_without_waiting_still_saves(server):
+    run_together(commands("exit", OURS))
+    assert Manager(OURS).steps() == [*range(6)] and len(server.objects()) == 12
 
 
 def test_the_example_is_killed_resumes_on_another_mesh_and_exports(server):

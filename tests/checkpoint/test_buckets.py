@@ -311,6 +311,11 @@ def test_a_url_that_may_hold_a_secret_is_refused_and_not_repeated(url, server):
     assert not server.log
 
 
+def test_a_credential_with_a_line_break_is_named(server, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy\n")
+    assert "AWS_SESSION_TOKEN holds a line break" in failure_of(Manager, "s3://runs/run", ValueError)
+
+
 def test_a_missing_extra_gives_the_install_command(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     message = failure_of(Manager, "s3://unseen/run", ImportError)
