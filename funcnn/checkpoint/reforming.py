@@ -19,6 +19,7 @@ from funcnn.core.forms import Shape
 from funcnn.core.slots import Slot, slots
 from funcnn.core.split import axes_in
 from funcnn.layers.layouts import VOCABULARY_MULTIPLE, AxisLayout, Fused, Padded
+from funcnn.optim.factored import FACTORS
 
 Record = dict[str, Any]
 
@@ -67,14 +68,27 @@ def _form_of(slot: Slot) -> Form | None:
     return Form(slot.shape) if layout is None else None
 
 
+def factor_of(slot: Slot, buffer: str) -> Slot:
+    """How Adafactor stores one of `FACTORS` for the weight in `slot`."""
+    shape, layout = list(slot.leaf.shape), slot.leaf.layout
+    averaged = len(shape) + FACTORS[buffer]
+    shape[averaged] = 1
+    if isinstance(layout, AxisLayout) and layout.axis == averaged:
+        layout = Fused(averaged, (1,), 1) if isinstance(layout, Fused) else None
+    return Slot(slot.leaf.with_(shape=shape, layout=layout), slot.paths)
+
+
 def forms_in(model: Module | None, shapes: Iterable[tuple[LeafPath, Any]]) -> dict[LeafPath, Form]:
-    """The form of each leaf that has the name and the shape of one of the model's, as its moments do."""
+    """The form of each leaf that has the name and the shape of one of the model's, or of its moments."""
     table = {} if model is None else {slot.name: slot for slot in slots(model).values()}
     forms = {}
     for path, shape in shapes:
         # The values of an encoded leaf are one level further down.
         names = (".".join(map(str, path[start:stop])) for stop in (None, -1) for start in range(len(path)))
         slot = next((table[name] for name in names if name in table), None)
+        for buffer in FACTORS.keys() & path:
+            if slot is not None and slot.shape != tuple(shape) and len(slot.leaf.shape) > 1:
+                slot = factor_of(slot, buffer)
         if slot is not None and slot.shape == tuple(shape) and (form := _form_of(slot)):
             forms[path] = form
     return forms

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
+from funcnn.checkpoint.reforming import factor_of
 from funcnn.core import Module
 from funcnn.core.extras import require
 from funcnn.core.forms import Encoded, Region, Shape
@@ -81,19 +82,10 @@ def _kind(optimizer: Any) -> str:
 
 
 def _slot_of(buffer: str, slot: Slot) -> Slot:
-    """How a moment of the parameter in `slot` is stored, apart from dimensions of size 1."""
-    shape, layout = list(slot.leaf.shape), slot.leaf.layout
+    """How a moment of the parameter in `slot` is stored."""
     if buffer == "mu_product":  # One number serves all layers.
         return Slot(slot.leaf.with_(shape=(), layout=None), ((slot.name,),))
-    if buffer not in FACTORS:
-        return slot
-    averaged = len(shape) + FACTORS[buffer]
-    if layout and [layout.shape(slot.leaf.shape)[axis] for axis in layout.axes(averaged)] != [
-        shape[averaged]
-    ]:
-        layout = None
-    shape[averaged] = 1
-    return Slot(slot.leaf.with_(shape=shape, layout=layout), slot.paths)
+    return factor_of(slot, buffer) if buffer in FACTORS else slot
 
 
 def _pairs(
@@ -153,7 +145,8 @@ def optimizer_from_torch(
     home, ours = _find(model, like, module, optimizer)
     if step is None and kind in _UNCOUNTED and any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError(
-            f"this {kind} has a scheduler, and does not count its steps. Pass step=scheduler.last_epoch."
+            f"this {kind} has a scheduler, and does not count its steps. Pass step=, the number of updates so far: "
+            "scheduler.last_epoch, times the updates in an epoch if the scheduler steps once an epoch."
         )
     columns = {buffer: flatten(tree) for buffer, tree in ours.moments.items()}
     counts: dict[str, int] = {}
@@ -200,10 +193,7 @@ def _load(slot: Slot, like: jax.Array, layers: dict[Shape, Any]) -> jax.Array:
         return tensor[region].detach().cpu().double().numpy()
 
     read = functools.partial(slot.read, fetch=fetch, dtype=like.dtype)
-    if slot.shape == like.shape:
-        return jax.make_array_from_callback(like.shape, like.sharding, read)
-    factor = read((slice(None),) * len(slot.shape)).reshape(like.shape)
-    return jax.make_array_from_callback(like.shape, like.sharding, factor.__getitem__)
+    return jax.make_array_from_callback(like.shape, like.sharding, read)
 
 
 def optimizer_to_torch(model: Module, opt_state: Any, module: Any, optimizer: Any) -> None:
@@ -232,8 +222,7 @@ def optimizer_to_torch(model: Module, opt_state: Any, module: Any, optimizer: An
             counter = {} if kind in _UNCOUNTED else {"step": torch.tensor(float(counts[slot.name]))}
             states[position[id(tensor)]] = counter
         for buffer, moment in moments.items():
-            own = _slot_of(buffer, slot)
-            stored = np.asarray(moment).reshape(own.shape)
+            own, stored = _slot_of(buffer, slot), np.asarray(moment)
             for layer, tensor in layers.items():
                 value = own.logical(stored, layer[: len(own.stack)])
                 states[position[id(tensor)]][buffer] = torch.tensor(np.array(value))

@@ -23,6 +23,7 @@ from funcnn.core.selection import path_matches
 from funcnn.core.slots import Slot, slots
 from funcnn.core.split import Roles, Split, axes_in, mark_short
 from funcnn.layers.layouts import AxisLayout, Fused
+from funcnn.optim.factored import FACTORS
 from funcnn.sharding.meshes import Axes, auto_twin, axis_names, axis_size, checked_spec, named
 
 M = TypeVar("M", bound=Module)
@@ -214,8 +215,11 @@ class Plan:
             slot = next((table[ending] for ending in _endings(name) if ending in table), None)
             if slot is not None and slot.name == name:
                 slot.check(array, "the tree")
-            fits = slot is not None and slot.shape == tuple(array.shape)
-            shardings.append(self._fn_place(slot) if slot and fits else named(self.mesh, ()))
+            if slot is not None and slot.shape == tuple(array.shape):
+                shardings.append(self._fn_place(slot))
+            else:
+                spec = self._fn_place(slot).spec if slot and _is_small_moment(name) else ()
+                shardings.append(named(self.mesh, _without_averaged(spec, array.shape)))
         return shardings
 
     def _by_paths(self, arrays: list[tuple[str, Any]]) -> list[NamedSharding]:
@@ -234,7 +238,9 @@ class Plan:
             now = getattr(main, "sharding", None)
             kept = now.spec if isinstance(now, NamedSharding) and now.mesh.shape == self.mesh.shape else ()
             learned = jnp.issubdtype(main.dtype, jnp.inexact)
-            entries = self._complete(name, tuple(array.shape), tuple(ruled.get(name, kept)), learned)
+            asked = tuple(ruled.get(name, kept))
+            asked = _without_averaged(asked, array.shape) if _is_small_moment(name) else asked
+            entries = self._complete(name, tuple(array.shape), asked, learned)
             shardings.append(named(self.mesh, entries))
         return shardings
 
@@ -349,6 +355,16 @@ def _endings(name: str) -> list[str]:
     """`name` and what follows each of its dots, longest first."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def _is_small_moment(name: str) -> bool:
+    """Whether this is one of Adafactor's or NAdam's moments that have fewer elements than their parameter."""
+    return any(f"moments.{buffer}." in name for buffer in (*FACTORS, "mu_product"))
+
+
+def _without_averaged(spec: Any, shape: Shape) -> tuple[Axes, ...]:
+    """A parameter's `spec`, for such a moment."""
+    return tuple(axes if size > 1 else None for axes, size in zip(spec, shape, strict=False))
 
 
 def _main_part(leaf: Any) -> Any:

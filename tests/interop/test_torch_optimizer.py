@@ -14,6 +14,7 @@ OPTIMIZERS = [
     ("Adam", {"weight_decay": 0.1}),
     ("AdamW", {"amsgrad": True}),
     ("NAdam", {}),
+    ("RAdam", {}),
     ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
 ]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, PartitionSpec
 
 import funcnn as fn
 from funcnn import optim
@@ -179,6 +179,34 @@ def test_a_run_resumes_bit_for_bit(tmp_path):
         manager.save(1, run)
     restored = manager.restore(like=fn.TrainState.create(drawn(model, plan)[0], opt, model=model))
     jax.tree.map(np.testing.assert_array_equal, step(restored, X), step(run, X))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["to tensor parallel", "from it"])
+def test_adafactors_factors_resume_with_or_without_tensor_parallelism(order, tmp_path):
+    def state(model, plan):
+        opt, params = optim.for_model(optim.adafactor(), model), drawn(model, plan)[0]
+        return jax.jit(lambda params: opt.update(params, opt.init(params), params)[1])(params)
+
+    plan = Plan(mesh(model=2))
+    model = parallelize(net(stacked=True), plan.mesh, STYLES)
+    (before, saved), (after, expected) = [(None, state(net(True), None)), (model, state(model, plan))][
+        ::order
+    ]
+    with fn.checkpoint.Manager(tmp_path, model=before) as manager:
+        manager.save(0, saved)
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), expected)
+    assert_trees_close(fn.checkpoint.Manager(tmp_path, model=after).restore(like), expected)
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_plans_rules_place_moments_that_are_smaller_than_their_weight(with_model):
+    model, plan = net(False, 1), Plan(mesh(model=2), rules={"*.qkv.weight": PartitionSpec("model", None)})
+    params = jax.eval_shape(model.init, KEY)
+    moments = {}
+    for opt in optim.adafactor(), optim.nadam():
+        moments |= plan.shard(jax.eval_shape(opt.init, params), model if with_model else None).moments
+    found = [moments[name]["layers"]["0"]["qkv"]["weight"] for name in ("row_var", "col_var", "mu_product")]
+    assert [x.sharding.shard_shape(x.shape) for x in found] == [(8, 1), (1, 8), ()]
 
 
 def test_adafactors_factors_are_split_like_their_weight():
