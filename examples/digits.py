@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import optax
 from matplotlib.figure import Figure
 from rich.progress import Progress, TextColumn
 from sklearn.datasets import load_digits
@@ -80,7 +79,7 @@ def main():
     batches = np.reshape(epochs, (-1, BATCH))
 
     model = Net()
-    opt = fn.optim.adamw(optax.cosine_onecycle_schedule(len(batches), 5e-3), weight_decay=0.05)
+    opt = fn.optim.adamw(fn.optim.one_cycle_lr(5e-3, total_steps=len(batches)), weight_decay=0.05)
     init_key, run_key = jax.random.split(jax.random.key(0))
     run = fn.TrainState.create(model.init(init_key), opt, state=model.init_state(), rng=run_key)
     step = fn.train_step(model, loss, opt)
