@@ -117,10 +117,10 @@ class _Muon(Rule):
 
 
 def _paired(
-    matrices: optax.GradientTransformation, rest: optax.GradientTransformation, exclude: Sequence[str]
+    rule: _Muon, groups: Groups | None, rest: optax.GradientTransformation, exclude: Sequence[str]
 ) -> optax.GradientTransformation:
     """Gives each optimizer the tree with None for the other's leaves."""
-    parts = {"muon": matrices, "rest": optax.with_extra_args_support(rest)}
+    parts = {"muon": transformation(rule, groups), "rest": optax.with_extra_args_support(rest)}
 
     def owners(tree: Any, certain: bool) -> list[str]:
         names, leaves, _ = flatten_named(tree)
@@ -131,7 +131,15 @@ def _paired(
             for name, leaf in zip(names, leaves, strict=True)
         ]
         forms = forms_of(names, free, certain=certain)
-        return ["muon" if form and len(form.shape) == 2 else "rest" for form in forms]
+        labels = ["muon" if form and len(form.shape) == 2 else "rest" for form in forms]
+        for glob in groups if groups and certain else ():
+            hits = [index for index, name in enumerate(names) if matches(name, glob)]
+            if hits and all(labels[index] == "rest" and leaves[index] is not None for index in hits):
+                raise ValueError(
+                    f"Muon's group {glob!r} matches only parameters that go to rest=, such as {names[hits[0]]}. "
+                    "Give the group to that optimizer."
+                )
+        return labels
 
     def share(tree: Any, labels: list[str], part: str) -> Any:
         if tree is None:
@@ -185,7 +193,7 @@ def muon(
         ns_steps: How many iterations run.
         adjust_lr_fn: None or `"original"` multiplies a matrix's rate by `max(1, rows / columns) ** 0.5`.
             `"match_rms_adamw"` multiplies it by `0.2 * max(rows, columns) ** 0.5`, so that AdamW's rate suits.
-        groups: Overrides of the arguments above by parameter path, as in `sgd`.
+        groups: Overrides of the arguments above by parameter path, as in `sgd`. They do not apply to `rest`.
         rest: The optimizer of the parameters that are not matrices. Without it they raise, as in PyTorch.
             With it the state is a dict of both states, `"muon"` and `"rest"`.
         exclude: Globs of matrices that go to `rest` too: usually the embeddings and the head.
@@ -209,4 +217,4 @@ def muon(
             "expected an optimizer for the parameters that Muon leaves, such as rest=fn.optim.adamw(3e-4), "
             f"got {type(rest).__name__}."
         )
-    return _paired(transformation(rule, groups), rest, globs)
+    return _paired(rule, groups, rest, globs)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.errors import ConcretizationTypeError
 
 from funcnn.optim.schedules.plateau import Plateau, ReduceOnPlateau
 
@@ -47,7 +48,13 @@ def value_at(name: str, given: Any, state: OptimizerState) -> Any:
         return tuple(value_at(name, one, state) for one in given)
     if not callable(given):
         return given
-    value = jnp.asarray(given(jnp.asarray(state.step)), float)
+    try:
+        value = jnp.asarray(given(jnp.asarray(state.step)), float)
+    except ConcretizationTypeError as error:
+        raise TypeError(
+            f"the schedule of {name} cannot be traced, as when it uses `if`, `max` or `math` on the step. Use "
+            "fn.optim.lambda_lr(1.0, schedule, total_steps=...), which calls it in Python for each step beforehand."
+        ) from error
     if value.ndim:
         raise ValueError(f"expected one number from the schedule of {name}, got shape {value.shape}.")
     return value

@@ -20,7 +20,7 @@ from funcnn.core.forms import Encoded
 from funcnn.core.paths import listing, matches
 from funcnn.core.precision import accumulator
 from funcnn.core.unused import is_no_gradient
-from funcnn.optim.schedules.base import Schedule
+from funcnn.optim.schedules.base import Schedule, whole_cycles
 from funcnn.optim.schedules.plateau import Plateau, ReduceOnPlateau
 from funcnn.optim.state import OptimizerState, PlateauState, value_at
 from funcnn.optim.stored import Form, forms_of, stored_as
@@ -87,12 +87,14 @@ class Rule(ABC):
 
     def rate(self, state: OptimizerState) -> Any:
         """The learning rate of the update that starts from `state`."""
-        return value_at("lr", self.lr, state) * value_at("lr_scale", self.lr_scale, state)
+        now: Any = self.now(state)
+        return now.lr * now.lr_scale
 
     def now(self, state: OptimizerState) -> Self:
         """This rule with the value of each schedule, for the update that starts from `state`."""
         names = [name for name in _SCHEDULED if hasattr(self, name)]
-        return replace(self, **{name: value_at(name, getattr(self, name), state) for name in names})
+        with whole_cycles():
+            return replace(self, **{name: value_at(name, getattr(self, name), state) for name in names})
 
     @abstractmethod
     def buffers(self) -> list[str]:

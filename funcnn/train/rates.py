@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from funcnn.core.paths import Tree
+from funcnn.optim.schedules.base import whole_cycles
 from funcnn.optim.state import OptimizerState
 from funcnn.optim.transform import Rule, listening
 from funcnn.train.shares import Optimizers, shares_of
@@ -26,7 +27,7 @@ class _Metered(optax.GradientTransformationExtraArgs):
     def of(cls, opt: optax.GradientTransformation) -> "_Metered":
         def update(grads: Any, opt_state: Any, params: Any = None, **extra: Any) -> Any:
             heard: list[tuple[Rule, int] | None] = []
-            with listening(lambda rule, state: heard.append(_located(rule, state, opt_state))):
+            with whole_cycles(), listening(lambda *found: heard.append(_located(opt_state, *found))):
                 result = optax.with_extra_args_support(opt).update(grads, opt_state, params, **extra)
             if heard:  # An update under `jax.jit` is not traced a second time.
                 own.noted = heard[0]
@@ -48,7 +49,7 @@ class _Metered(optax.GradientTransformationExtraArgs):
         return injected[0] if len(injected) == 1 else None
 
 
-def _located(rule: Rule, state: OptimizerState, opt_state: Any) -> tuple[Rule, int] | None:
+def _located(opt_state: Any, rule: Rule, state: OptimizerState) -> tuple[Rule, int] | None:
     """`rule` and the position of its state in `opt_state`, if its rate can be computed outside the present trace."""
     # Under `inject_hyperparams` a rule holds traced values.
     held = jax.make_jaxpr(lambda state: rule.rate(state))(state._replace(moments={})).consts

@@ -167,6 +167,11 @@ ONE = {"w": np.ones(2, "f")}
             ValueError,
             "'v' matches no parameter",
         ),
+        (
+            lambda: first_update(optim.muon(groups={"w": {"lr_scale": 2}}, rest=optim.sgd()), ONE, ONE),
+            ValueError,
+            "'w' matches only parameters that go to rest=",
+        ),
         (lambda: first_update(optim.muon(), ONE, ONE), ValueError, r"w: Muon takes matrices.*rest="),
     ],
 )

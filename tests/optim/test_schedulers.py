@@ -339,5 +339,5 @@ def test_any_plateau_has_torchs_rates():
             drift = epoch // 2 * (1 if options["mode"] == "max" else -1)
             metric = math.nan if rng.random() < 0.1 else offset + (15 + drift + rng.randint(-2, 2)) / 10
             scheduler.step(metric)
-            state = plateau.step(state, metric)
+            state = plateau.step(state, torch.tensor(metric, dtype=float) if epoch % 2 else metric)
             assert -opt.update(one, state)[0]["w"].item() == np.float32(scheduler.get_last_lr()[0]), options

@@ -73,6 +73,11 @@ def fresh(opt):
     return opt.init({"w": np.ones(1, np.float32)})
 
 
+def updated(opt):
+    weights = {"w": np.ones(1, np.float32)}
+    return jax.eval_shape(lambda: opt.update(weights, fresh(opt), weights))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -97,6 +102,19 @@ def fresh(opt):
         (lambda: optim.sgd(CYCLE, momentum=COSINE), ValueError, "cycle_momentum=False"),
         (lambda: fresh(optax.inject_hyperparams(optim.adam)(CYCLE)), TypeError, "only its rate"),
         (lambda: fresh(optax.inject_hyperparams(optim.adam)(PLATEAU)), TypeError, "static_args"),
+        (lambda: updated(optim.adam(lambda step: 2 * CYCLE(step))), ValueError, "only their rate"),
+        (
+            lambda: updated(optim.sgd(optax.join_schedules([COSINE, CYCLE], [3]))),
+            ValueError,
+            "only their rate",
+        ),
+        (lambda: updated(optim.sgd(groups={"w": {"lr_scale": CYCLE}})), ValueError, "only their rate"),
+        (lambda: reported(optax.adam(CYCLE)), ValueError, "only their rate"),
+        (lambda: reported(optim.muon(CYCLE, rest=optax.adam(CYCLE))), ValueError, "only their rate"),
+        (lambda: updated(optim.sgd(lambda step: 1 if step < 5 else 0)), TypeError, r"lambda_lr\(1.0"),
+        (lambda: updated(optim.sgd(weight_decay=math.cos)), TypeError, "weight_decay cannot be traced"),
+        (lambda: COSINE.step(), AttributeError, "leave this call out.*per_epoch"),
+        (lambda: PLATEAU.step(0.5), TypeError, r"run = scheduler.step\(run"),
         (lambda: optim.adam(eps=COSINE), TypeError, "a number for eps"),
         (lambda: optim.sequential_lr(0.1, [COSINE]), TypeError, "no optimizer and no rate"),
         (lambda: optim.sequential_lr([COSINE, COSINE], []), ValueError, "expected 1 milestones"),
@@ -171,6 +189,23 @@ TWO = {"0.*": optim.sgd(HALVING), "1.*": optim.sgd(0.25)}
 )
 def test_the_metrics_have_the_rate_that_was_used(opt, options, expected):
     assert reported(opt, **options) == {name: pytest.approx(rates) for name, rates in expected.items()}
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        optim.sgd(lambda step: CYCLE(step + 3), momentum=lambda step: CYCLE.momentum(step + 3)),
+        optim.sgd(lambda step: COSINE(step) * CYCLE(3)),
+        optim.muon(optim.per_epoch(optim.sequential_lr([COSINE, CYCLE], [2]), 2), rest=optim.adam(CYCLE)),
+        optax.chain(optim.sgd(1.0, momentum=CYCLE.momentum), optax.scale_by_schedule(CYCLE)),
+        optax.inject_hyperparams(optax.adam)(lambda step: CYCLE(step), b1=CYCLE.momentum),
+        optax.adam(optim.one_cycle_lr(0.1, 10, cycle_momentum=False)),
+    ],
+)
+def test_a_cycle_whose_momentum_is_passed_on_is_accepted(opt):
+    run = fn.TrainState.create(jax.eval_shape(MODEL.init, KEY), opt)
+    _, metrics = fn.train_step(MODEL, loss, opt).trace(run, BATCH).out_info
+    assert "loss" in metrics
 
 
 def test_a_skipped_step_does_not_move_the_schedule():

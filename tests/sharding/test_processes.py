@@ -65,6 +65,7 @@ def test_two_processes_that_each_feed_their_rows_train_and_sample_as_one_does():
     assert first["tensor across processes"]["rows"] == list(range(8))
     assert first["evaluated"] == second["evaluated"]
     np.testing.assert_allclose(first["evaluated"], worker.evaluated(None), rtol=1e-5)
+    assert first["rates"] == second["rates"] == [0.5, 0.5, 0.25]
     assert first["samples"] == second["samples"] == worker.samples(None)
 
 

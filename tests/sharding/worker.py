@@ -45,6 +45,19 @@ def evaluated(plan):
     return [metrics["loss"], *metrics["rows"].tolist()]
 
 
+def rates(plan):
+    """Those of three steps whose metric, an array on the mesh, never improves."""
+    net, plateau = fn.Linear(4, 2), fn.optim.reduce_lr_on_plateau(0.5, "max", factor=0.5, patience=0)
+    opt, found = fn.optim.sgd(plateau), []
+    run = fn.TrainState.create(drawn(net, plan)[0], opt)
+    step = fn.train_step(net, lambda model, x: model(x).mean(), opt)
+    for _ in range(3):
+        run, metrics = step(run, plan.shard_batch(normal(4, 4)[plan.local_rows(4)]))
+        run = plateau.step(run, metrics["lr"])
+        found.append(float(metrics["lr"]))
+    return found
+
+
 def main(address, process_id):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
@@ -64,6 +77,7 @@ def main(address, process_id):
         parts = [{key: value[rows] for key, value in batch.items()} for batch in batches()]
         results[name] = {"rows": rows.tolist(), "losses": train(net, plan, parts)[0]}
     results["evaluated"] = evaluated(Plan(mesh(data=4)))
+    results["rates"] = rates(Plan(mesh(data=4)))
     print(json.dumps(results | {"samples": samples(plan)}))
 
 

@@ -1,7 +1,9 @@
 """What all schedulers share: their type, and the checks of their arguments."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -9,6 +11,9 @@ import jax
 import numpy as np
 
 from funcnn.optim.schedules.curves import Curve, exact
+
+# The schedules that an update has called. That changes nothing in what is traced, so it is no part of jit's cache key.
+_called: ContextVar[set["Schedule"] | None] = ContextVar("called", default=None)
 
 
 class Schedule:
@@ -30,9 +35,19 @@ class Schedule:
             self.init = self.update = _refuse_injection
 
     def __call__(self, step: Any) -> Any:
-        if isinstance(step, jax.Array):
-            return self._rate(step)
-        return self._rate(np.asarray(step))[()]
+        if not isinstance(step, jax.Array):
+            return self._rate(np.asarray(step))[()]
+        if (called := _called.get()) is not None:
+            called.add(self)
+        return self._rate(step)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        fix = (
+            " The run counts and saves the updates, and each moves the schedule on, so leave this call out. To move it "
+            'once an epoch, use fn.optim.per_epoch. A step\'s metrics have the rate as "lr".'
+        )
+        is_torchs = name in ("step", "get_last_lr", "get_lr", "last_epoch", "state_dict", "load_state_dict")
+        raise AttributeError(f"a schedule has no attribute {name!r}.{fix * is_torchs}")
 
     def _following(self, rate: Any) -> "Schedule":
         """This schedule in a sequence, where the one before it has ended at `rate`."""
@@ -58,6 +73,26 @@ def ratios(values: np.ndarray) -> np.ndarray:
     """Each value over the one before it, or 1 after a zero. The first stays as it is."""
     before = np.append(1.0, values[:-1])
     return np.divide(values, before, out=np.ones(len(values)), where=before != 0)
+
+
+@contextmanager
+def whole_cycles() -> Iterator[None]:
+    """Raises if the update inside it takes the rate of a schedule that cycles the momentum, and not that momentum."""
+    called: set[Schedule] = set()
+    token = _called.set(called)
+    try:
+        yield
+    finally:
+        _called.reset(token)
+    momenta = {one.momentum for one in called if one.momentum}
+    if not momenta <= called:
+        raise ValueError(
+            "one_cycle_lr and cyclic_lr also cycle the momentum, and this optimizer takes only their rate. Give the "
+            'schedule itself to an fn.optim optimizer as lr, and scale it with a group\'s "lr_scale". Or pass '
+            "schedule.momentum on as the momentum or first beta. Or make the schedule with cycle_momentum=False."
+        )
+    if (outer := _called.get()) is not None:  # Another part of a chain may take the rate.
+        outer |= {one for one in called - momenta if not one.momentum}
 
 
 def _refuse_injection() -> NoReturn:
@@ -110,7 +145,8 @@ def check_start(last_epoch: int) -> None:
     if last_epoch != -1:
         raise ValueError(
             f"expected last_epoch=-1, got {last_epoch!r}. The optimizer's state counts the updates, so a restored "
-            "run goes on where it was. To start a new run late, use lambda step: schedule(step + start)."
+            "run goes on where it was, as does one from fn.interop.optimizer_from_torch. To start a new run late, "
+            "use lambda step: schedule(step + start)."
         )
 
 

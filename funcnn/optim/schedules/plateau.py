@@ -77,7 +77,7 @@ class ReduceOnPlateau:
             'optax.inject_hyperparams does so with static_args="lr". The step\'s metrics have the rate as "lr".'
         )
 
-    def step(self, run: Run, metrics: Any, *, only: str | tuple[str, ...] | None = None) -> Run:
+    def step(self, run: Run, metrics: Any = None, *, only: str | tuple[str, ...] | None = None) -> Run:
         """Returns `run` with one more validation metric counted. Call it outside `jit`; no step compiles again.
 
         Args:
@@ -86,8 +86,11 @@ class ReduceOnPlateau:
             only: The key of the optimizer in `{glob: optimizer}`, if more than one reduces on a plateau. Muon
                 with `rest=` counts as two, `"muon"` and `"rest"`.
         """
-        if isinstance(metrics, dict) or np.size(metrics) != 1:
-            raise TypeError(f'expected one number, such as metrics["loss"], got {metrics!r:.200}.')
+        if metrics is None or isinstance(metrics, dict) or math.prod(np.shape(metrics)) != 1:
+            raise TypeError(
+                f'expected the run and one number, as in run = scheduler.step(run, metrics["loss"]), got '
+                f"{type(run).__name__} and {metrics!r:.200}."
+            )
         pairs, structure = jax.tree.flatten_with_path(run, is_leaf=lambda node: isinstance(node, Plateau))
         keys = {
             index: [part.key for part in path if isinstance(part, DictKey)]
