@@ -81,15 +81,21 @@ def drop_from_cache(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def meshed(*spec):
+    return NamedSharding(Mesh(np.array(jax.devices()[:4]), ("x",)), P(*spec))
+
+
+def make_tree(base, leaves):
+    rows = meshed("x")
+    return jax.block_until_ready({str(n): {"weight": jax.device_put(base + n, rows)} for n in range(leaves)})
+
+
 def work(phase, library, folder, leaves, side):
     jax.config.update("jax_num_cpu_devices", 4)
-    mesh = Mesh(np.array(jax.devices()[:4]), ("x",))
-    save, restore = functions(library, folder, leaves, side, NamedSharding(mesh, P(None, "x")))
+    save, restore = functions(library, folder, leaves, side, meshed(None, "x"))
     base = np.random.default_rng(0).standard_normal((side, side), np.float32)
     if phase == "save":
-        rows = NamedSharding(mesh, P("x"))
-        tree = {str(number): {"weight": jax.device_put(base + number, rows)} for number in range(leaves)}
-        jax.block_until_ready(tree)
+        tree = make_tree(base, leaves)
         return measure(lambda: save(tree))[1:]
     before = os.times().user
     restored, seconds, peak = measure(restore)
