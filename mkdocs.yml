@@ -15,6 +15,7 @@ nav:
   - sharding.md
   - accelerators.md
   - checkpoints.md
+  - buckets.md
   - fp8.md
   - pretrained.md
   - generation.md

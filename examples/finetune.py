@@ -110,7 +110,9 @@ def parse(argv):
     if args.length % args.context:
         parser.error(f"--length {args.length} does not divide over the {args.context} devices of --context")
     if args.out and re.match(r"\w\w+:/", args.out.as_posix()):
-        parser.error("--out needs a local or mounted folder, not a URL")
+        parser.error(
+            "--out needs a local or mounted folder, not a URL. Copy the result to a bucket afterwards"
+        )
     if args.text is None and Path(args.model).is_file():
         parser.error(
             f"{args.model} is a file. Name the model first: finetune.py distilbert/distilgpt2 TEXT_FILE"
