@@ -60,7 +60,7 @@ def _by_parameter(state: OptimizerState) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for buffer, tree in state.moments.items():
         for name, moment in flatten(tree).items():
-            if moment is not None:
+            if jax.tree.leaves(moment):  # neither None nor optax's placeholder
                 found.setdefault(name, {})[buffer] = moment
     return found
 

@@ -119,7 +119,7 @@ class _Muon(Rule):
 def _paired(
     rule: _Muon, groups: Groups | None, rest: optax.GradientTransformation, exclude: Sequence[str]
 ) -> optax.GradientTransformation:
-    """Gives each optimizer the tree with None for the other's leaves."""
+    """Gives each optimizer the tree without the other's leaves."""
     parts = {"muon": transformation(rule, groups), "rest": optax.with_extra_args_support(rest)}
 
     def owners(tree: Any, certain: bool) -> list[str]:
@@ -145,8 +145,10 @@ def _paired(
         if tree is None:
             return None
         _, leaves, structure = flatten_named(tree)
+        # The groups of `rest` find no path in optax's placeholder. Muon's leaves are not certain until `update`.
+        absent = optax.MaskedNode() if part == "rest" else None
         return structure.unflatten(
-            [x if label == part else None for x, label in zip(leaves, labels, strict=True)]
+            [x if label == part else absent for x, label in zip(leaves, labels, strict=True)]
         )
 
     def init(params: Any) -> dict[str, Any]:
@@ -155,6 +157,9 @@ def _paired(
 
     def update(grads: Any, state: dict[str, Any], params: Any = None, **extra: Any) -> tuple[Any, Any]:
         labels, structure = owners(grads, certain=True), flatten_named(grads)[2]
+        # A matrix stays Muon's while it has no gradient.
+        held = structure.flatten_up_to(state["muon"].moments["momentum_buffer"])
+        labels = [label if buffer is None else "muon" for label, buffer in zip(labels, held, strict=True)]
         found, after = {}, {}
         for part, opt in parts.items():
             own = share(grads, labels, part), state[part], share(params, labels, part)

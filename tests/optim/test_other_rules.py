@@ -140,6 +140,13 @@ def test_muon_leaves_vectors_and_excluded_matrices_to_the_rest():
     assert len(jax.tree.leaves(state["muon"].moments)) == 1
 
 
+def test_a_matrix_without_a_gradient_stays_muons():
+    tree = {"hidden": normal(2, 2), "bias": normal(2)}
+    updates, state = first_update(optim.muon(rest=optim.adamw()), tree, tree | {"hidden": None})
+    assert updates["hidden"] is None
+    assert (state["muon"].missed.tolist(), state["rest"].missed.tolist()) == ([1, 1], [0])
+
+
 ONE = {"w": np.ones(2, "f")}
 
 
@@ -171,6 +178,11 @@ ONE = {"w": np.ones(2, "f")}
             lambda: first_update(optim.muon(groups={"w": {"lr_scale": 2}}, rest=optim.sgd()), ONE, ONE),
             ValueError,
             "'w' matches only parameters that go to rest=",
+        ),
+        (
+            lambda: optim.muon(rest=optim.sgd(groups={"m": {"lr": 1}})).init(ONE | {"m": np.eye(2)}),
+            ValueError,
+            "group 'm' matches no parameter",
         ),
         (lambda: first_update(optim.muon(), ONE, ONE), ValueError, r"w: Muon takes matrices.*rest="),
     ],
