@@ -1,4 +1,4 @@
-"""Whether rows meet inside a call that cannot be inlined: a checkpoint, a loop, a branch, a custom derivative.
+"""Whether rows meet inside a call that cannot be inlined: a loop, a branch, a custom derivative.
 
 From outside, any such call with rows in and rows out looks as if it took them one by one. So its body is followed in
 the microbatch's trace and in the whole batch's, as the loss function itself is.
@@ -9,10 +9,8 @@ from enum import Flag, auto
 from fractions import Fraction
 from functools import reduce
 from operator import or_
-from pathlib import Path
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from funcnn.train.traces import (
@@ -27,7 +25,6 @@ from funcnn.train.traces import (
     shape_of,
 )
 
-_JAX = Path(jax.__file__).parent
 _LOOPS = ("scan", "while")
 # The primitives that go along an axis in order, and the parameter that names it.
 _ORDERED = {"sort": "dimension", "rev": "dimensions"} | dict.fromkeys(
@@ -42,18 +39,16 @@ class _Is(Flag):
     FROM_ROWS = auto()
     TOTAL = auto()  # A sum over rows, which microbatches add up to.
     MIXED = auto()  # A row's value depends on other rows.
-    PAIRED = auto()  # It does so through a value for each pair of rows.
-    REFUSED = auto()  # The rows met in a call that is a part of the loss, and not of the model.
 
 
-_NOTHING, _MET = _Is(0), _Is.MIXED | _Is.PAIRED | _Is.REFUSED
+_NOTHING = _Is(0)
 
 
 class Calls:
     """What the calls in a loss function do with the rows.
 
     Attributes:
-        mixed: The results of calls in which a row's value depends on other rows.
+        mixed: The results of calls, sorts and running sums in which a row's value depends on other rows.
         totals: The results that are sums over separate rows.
     """
 
@@ -61,14 +56,10 @@ class Calls:
         self.mixed: set[Var] = set()
         self.totals: set[Var] = set()
         self._ratio = ratio
-        self._known = dict.fromkeys(whole.from_model, _Is.FROM_MODEL)
+        known = dict.fromkeys(whole.from_model, _Is.FROM_MODEL)
         for var in whole.from_batch:
-            self._known[var] = self._known.get(var, _NOTHING) | _Is.FROM_ROWS
-        self._follow(whole, twins, self._known, inside=False)
-
-    def is_refused(self, var: Var) -> bool:
-        """Whether `var` comes from rows that met inside a call, with no layer of the model after that."""
-        return _Is.REFUSED in self._known.get(var, _NOTHING)
+            known[var] = known.get(var, _NOTHING) | _Is.FROM_ROWS
+        self._follow(whole, twins, known, inside=False)
 
     def _follow(self, whole: Flat, twins: Twins, known: dict[Var, _Is], inside: bool) -> None:
         smalls = {id(big): small for small, big in twins.eqns}
@@ -80,6 +71,8 @@ class Calls:
                 results = (self._call if inside else self._outer_call)(small, big, bodies, given)
             else:
                 results = [self._plain(small, big, given, inside)] * len(big.outvars)
+                if not inside and _goes_along_rows(small, big):
+                    self.mixed.update(big.outvars)
             known |= zip(big.outvars, results, strict=True)
 
     def _outer_call(self, small: JaxprEqn, big: JaxprEqn, bodies: list[Any], given: list[_Is]) -> list[_Is]:
@@ -92,16 +85,9 @@ class Calls:
             each & ~_Is.FROM_ROWS if is_so else each for each, is_so in zip(given, restated, strict=True)
         ]
         results = self._call(small, big, bodies, inputs)
-        # Which of its functions, such as `logsumexp`, JAX gives a derivative of their own depends on its version.
-        source = bodies[0][1].jaxpr.debug_info.func_filename or ""
-        is_jax = big.primitive.name == "custom_jvp_call" and Path(source).is_relative_to(_JAX)
-        is_model = any(map(_is_weight, big.invars, given))
-        for index, (var, result) in enumerate(zip(big.outvars, results, strict=True)):
+        for var, result in zip(big.outvars, results, strict=True):
             if _Is.MIXED in result:
                 self.mixed.add(var)
-                is_statistic = _Is.FROM_MODEL not in result and not has_rows(small.outvars[index], var)
-                if not (is_jax or is_statistic) and (_Is.PAIRED in result or not is_model):
-                    results[index] |= _Is.REFUSED
             elif _Is.TOTAL in result:
                 self.totals.add(var)
         return [result & ~_Is.TOTAL for result in results]
@@ -139,9 +125,8 @@ class Calls:
             given[start] |= results[end]
         results = run(given) if ends else results
         lengths = [eqn.params.get("length") for eqn in (small, big)]
-        if (
-            ends and lengths[0] != lengths[1]
-        ):  # It goes along the rows, and may hand something from each to the next.
+        # A loop along the rows may hand something from each to the next.
+        if ends and lengths[0] != lengths[1]:
             for start, end in zip(starts, ends, strict=True):
                 if _Is.FROM_ROWS in given[start] and is_floating(whole.outputs[end]):
                     given[start] |= _Is.MIXED
@@ -155,13 +140,13 @@ class Calls:
         gives_rows = any(map(has_rows, small.outvars, big.outvars))
         result |= _Is.FROM_ROWS if gives_rows else _NOTHING
         if big.primitive.name not in ARITHMETIC and any(map(_is_weight, big.invars, given)):
-            return result & ~_MET  # Within the model, a microbatch is a batch, as it is for batch norm.
+            return result & ~_Is.MIXED  # Within the model, a microbatch is a batch, as it is for batch norm.
         if not inside:
             return result
         if not gives_rows:
             return result | _Is.TOTAL if _Is.MIXED not in result and _is_total(small, big, given) else result
-        if any(map(self._is_paired, small.outvars, big.outvars)):
-            return result | _Is.MIXED | _Is.PAIRED
+        if any(map(self._is_paired, [*small.invars, *small.outvars], [*big.invars, *big.outvars])):
+            return result | _Is.MIXED
         operands = zip(small.invars, big.invars, given, strict=True)
         statistics = (
             _Is.FROM_ROWS in each and is_floating(b) and not has_rows(a, b) for a, b, each in operands

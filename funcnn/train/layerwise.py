@@ -73,7 +73,7 @@ def by_layers(
 
 
 class _Inlined(Trace):
-    calls: ClassVar = {**Trace.calls, "custom_jvp_call": "call_jaxpr"}
+    calls: ClassVar = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 def _read(atom: Any, values: dict[Var, Any]) -> Any:

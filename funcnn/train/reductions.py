@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Var
 
 from funcnn.core.precision import accumulator
 from funcnn.train.cuts import Cuts, Size
@@ -36,12 +35,6 @@ class Reductions:
         self._metrics = metrics
         self._outputs = whole.outputs[: metrics.num_leaves]
         loss = metrics.unflatten(self._outputs)["loss"]
-        if not average_loss and isinstance(loss, Var) and any(s.calls.is_refused(loss) for s in self._sizes):
-            raise ValueError(
-                "accumulate cannot give the whole batch's loss: its rows meet inside a jax.checkpoint, a loop or a "
-                "function with a custom derivative, as in a contrastive loss or a normalisation over the batch. Use "
-                "accumulate=1, or pass weight=lambda micro: 1 for the mean of the microbatches' own losses."
-            )
         cuts = Cuts(whole, self._sizes, loss if average_loss else None).at
         used, behind_loss = (whole.behind(ends, cuts)[1] for ends in (self._outputs, [loss]))
         self._cuts = {var: cut for var, cut in cuts.items() if var in used}

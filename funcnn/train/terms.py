@@ -21,7 +21,7 @@ class Terms:
         whole: The whole batch's.
         twins: What the two share.
         ratio: How many times as many rows the whole batch has.
-        mixed: The results of calls inside which the rows meet.
+        mixed: The results of calls and sorts in which the rows meet.
         at_hand: Whether the whole batch is. If not, no term that needs its statistics is known.
 
     Attributes:
@@ -55,7 +55,7 @@ class Terms:
             return [None] * len(small.outvars)
         if all(new is old for new, old in zip(operands, small.invars, strict=True)):
             return list(small.outvars)
-        return list(self._micro.add(small, operands))
+        return list(self._micro.add(small, operands, self._micro.checkpoints[small]))
 
     def value(self, micro: Any, whole: Any) -> Any:
         """One value of `results`."""

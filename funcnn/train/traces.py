@@ -1,5 +1,6 @@
 """The loss function as a flat list of equations, for a microbatch and for the whole batch."""
 
+import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -11,37 +12,41 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Literal, Var
 
 ARITHMETIC = ("add", "sub", "mul", "div")
 LINEAR = ("add", "add_any", "sub", "neg", "convert_element_type")
+_CHECKPOINT = "remat2"
 
 
 class Flat:
-    """The equations of a jaxpr, with those of each jitted function in place of its call."""
+    """The equations of a jaxpr, with those of each jitted function and each `jax.checkpoint` in place of its call."""
 
     # The primitives that are inlined, and the parameter that holds the body of each.
-    calls: ClassVar = {"jit": "jaxpr"}
+    calls: ClassVar = {"jit": "jaxpr", _CHECKPOINT: "jaxpr"}
 
     def __init__(self, jaxpr: Jaxpr, consts: Sequence[Any] = ()) -> None:
         self.jaxpr = jaxpr
         self.consts = dict(zip(jaxpr.constvars, consts, strict=False))
         self.eqns: list[JaxprEqn] = []
-        self.outputs = self._inline(jaxpr, {var: var for var in [*jaxpr.constvars, *jaxpr.invars]})
+        self.checkpoints: dict[JaxprEqn, tuple[JaxprEqn, ...]] = {}
+        """The calls of `jax.checkpoint` around each equation, from the outermost."""
+        self.outputs = self._inline(jaxpr, {var: var for var in [*jaxpr.constvars, *jaxpr.invars]}, ())
         self.makers = {var: eqn for eqn in self.eqns for var in eqn.outvars}
 
-    def _inline(self, jaxpr: Jaxpr, names: dict[Var, Any]) -> list[Any]:
-        """Adds the equations of `jaxpr`, and of each jitted function in it."""
+    def _inline(self, jaxpr: Jaxpr, names: dict[Var, Any], around: tuple[JaxprEqn, ...]) -> list[Any]:
+        """Adds the equations of `jaxpr`, and of each call in it that is inlined."""
 
         def read(atoms: Iterable[Any]) -> list[Any]:
             return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
             if (inner := self._body(eqn)) is not None:
-                consts = [Var(var.aval) for var in inner.jaxpr.constvars]
-                self.consts |= zip(consts, inner.consts, strict=True)
-                given = zip(
-                    [*inner.jaxpr.constvars, *inner.jaxpr.invars], consts + read(eqn.invars), strict=True
-                )
-                results = self._inline(inner.jaxpr, dict(given))
+                body, values = (inner.jaxpr, inner.consts) if hasattr(inner, "consts") else (inner, ())
+                consts = [Var(var.aval) for var in body.constvars]
+                self.consts |= zip(consts, values, strict=True)
+                given = zip([*body.constvars, *body.invars], consts + read(eqn.invars), strict=True)
+                # The copy tells two calls of one function apart.
+                inside = (*around, eqn.replace()) if eqn.primitive.name == _CHECKPOINT else around
+                results = self._inline(body, dict(given), inside)
             else:
-                results = self.add(eqn, read(eqn.invars))
+                results = self.add(eqn, read(eqn.invars), around)
             names |= zip(eqn.outvars, results, strict=True)
         return read(jaxpr.outvars)
 
@@ -53,10 +58,11 @@ class Flat:
             return eqn.params["call_jaxpr"]
         return eqn.params[self.calls[name]] if name in self.calls else None
 
-    def add(self, eqn: JaxprEqn, operands: list[Any]) -> list[Var]:
-        """Adds a copy of `eqn` that reads `operands`, and returns its results."""
+    def add(self, eqn: JaxprEqn, operands: list[Any], around: tuple[JaxprEqn, ...]) -> list[Var]:
+        """Adds a copy of `eqn` that reads `operands` inside the checkpoints `around`, and returns its results."""
         results = [var if isinstance(var, DropVar) else Var(var.aval) for var in eqn.outvars]
         self.eqns.append(eqn.replace(invars=operands, outvars=results))
+        self.checkpoints[self.eqns[-1]] = around
         return results
 
 
@@ -107,11 +113,38 @@ class Trace(Flat):
 
     def run(self, outputs: Sequence[Any], inputs: dict[Var, Any], effects: bool = False) -> list[Array]:
         """Evaluates part of the trace."""
-        eqns, _ = self.behind(outputs, inputs, effects)
+        eqns = self._in_checkpoints(self.behind(outputs, inputs, effects)[0], outputs, 0)
         part = self.jaxpr.replace(
             constvars=list(self.consts), invars=list(inputs), eqns=eqns, outvars=list(outputs)
         )
         return jax.core.eval_jaxpr(part, list(self.consts.values()), *inputs.values())
+
+    def _in_checkpoints(self, eqns: list[JaxprEqn], outputs: Sequence[Any], depth: int) -> list[JaxprEqn]:
+        """`eqns`, with those that came from a checkpoint at this depth or deeper back inside it."""
+        needed, result = {atom for atom in outputs if isinstance(atom, Var)}, []
+        for calls, group in itertools.groupby(
+            eqns[::-1], lambda eqn: self.checkpoints[eqn][depth : depth + 1]
+        ):
+            own = list(group)[::-1]
+            read = dict.fromkeys(atom for eqn in own for atom in eqn.invars if isinstance(atom, Var))
+            for call in calls:
+                made = dict.fromkeys(var for eqn in own for var in eqn.outvars)
+                takes, gives = (
+                    [var for var in read if var not in made],
+                    [var for var in made if var in needed],
+                )
+                ends: Any = {
+                    "invars": takes,
+                    "outvars": gives,
+                    "effects": {e for eqn in own for e in eqn.effects},
+                }
+                body = call.params["jaxpr"].replace(eqns=self._in_checkpoints(own, gives, depth + 1), **ends)
+                # It may be a flag for each of the old operands.
+                prevent_cse = bool(np.any(call.params["prevent_cse"]))
+                own = [call.replace(params=call.params | {"jaxpr": body, "prevent_cse": prevent_cse}, **ends)]
+            needed.update(read)
+            result += own[::-1]
+        return result[::-1]
 
 
 class Twins:

@@ -51,13 +51,20 @@ LOSSES = {
         jax.ops.segment_sum(rows(m, b), b["y"], 4) / (1 + jax.ops.segment_sum(b["mask"], b["y"], 4))
     ).sum(),
     "a long sum": lambda m, b: sum([m(b["x"]).mean() / 400] * 400),
-    "a hidden sum": lambda m, b: jax.checkpoint(lambda: 2 * rows(m, b).sum())() / b["mask"].sum(),
-    "a statistic that a call is given": lambda m, b: jax.checkpoint(jnp.divide)(
+    "a hidden sum": lambda m, b: with_rule(lambda z: 2 * z.sum())(rows(m, b)) / b["mask"].sum(),
+    "a statistic that a call is given": lambda m, b: with_slope(jnp.divide)(
         rows(m, b), b["mask"].sum()
     ).sum(),
-    "a hidden statistic": lambda m, b: (rows(m, b) / jax.checkpoint(jnp.std)(b["x"])).sum(),
+    "a hidden statistic": lambda m, b: (rows(m, b) / with_rule(lambda x: x.std())(b["x"])).sum(),
     "separate rows in a loop": lambda m, b: jax.lax.map(jax.nn.softmax, m(b["x"]))[:, 0] @ b["mask"],
-    "beside a hidden mean": lambda m, b: (entropy(m, b) + jax.checkpoint(jnp.mean)(m(b["x"]) ** 2)) / 2,
+    "beside a hidden mean": lambda m, b: (entropy(m, b) + with_rule(lambda x: x.mean())(m(b["x"]) ** 2)) / 2,
+    "in checkpoints": lambda m, b: jax.checkpoint(
+        lambda: jax.checkpoint(F.cross_entropy)(m(b["x"] / b["x"].std()), b["y"]) ** 2
+    )(),
+    # An imported block in a `Remat` returns whether its checks held in this way.
+    "a flag from a checkpoint": lambda m, b: (
+        entropy(m, b) * jnp.where(jax.checkpoint(jnp.all)(m(b["x"]) < 99), 1, jnp.nan)
+    ),
 }
 
 
@@ -102,14 +109,16 @@ def with_slope(function):
     return wrapped
 
 
-HIDDEN = {
-    "contrastive": jax.checkpoint(contrastive),
-    "its mean": jax.checkpoint(lambda z: contrastive(z).mean()),
-    "custom_vjp": with_rule(lambda z: z / jnp.linalg.norm(z)),
+MEETING = {
+    "contrastive": contrastive,
+    "in a checkpoint": jax.checkpoint(contrastive),
+    "custom_vjp": with_rule(contrastive),
+    "its mean": with_rule(lambda z: contrastive(z).mean()),
     "custom_jvp": with_slope(lambda z: jnp.exp(z) / jnp.exp(z).sum(0)),
-    "nested": jax.checkpoint(with_rule(jax.jit(lambda z: (z - z.mean(0)) ** 2))),
-    "by the length": jax.checkpoint(lambda z: z / len(z)),
-    "in order": jax.checkpoint(lambda z: jax.lax.cumlogsumexp(z, 0)),
+    "nested": with_rule(jax.checkpoint(jax.jit(lambda z: (z - z.mean(0)) ** 2))),
+    "by the length": with_rule(lambda z: z / len(z)),
+    "in order": lambda z: jax.lax.cumsum(z, 0),
+    "in order in a call": with_rule(lambda z: jax.lax.cumsum(z, 0)),
     "a branch": lambda z: jax.lax.cond(z.sum() > 0, jnp.square, lambda z: z / z.std(), z),
     "each row against all": lambda z: jax.lax.map(lambda row: jax.nn.logsumexp(z @ row), z),
     "carried along the rows": lambda z: jax.lax.scan(lambda h, row: (h + row, h), jnp.zeros(4), z)[1],
@@ -117,22 +126,32 @@ HIDDEN = {
 }
 
 
-@pytest.mark.parametrize("name", HIDDEN)
-def test_rows_that_meet_inside_a_call_are_refused(name):
-    with pytest.raises(ValueError, match=r"rows meet inside.*weight="):
-        stepped(lambda m, b: HIDDEN[name](m(b["x"])).sum(), accumulate=2)
+def test_a_sum_over_rows_that_meet_is_averaged_wherever_they_meet():
+    def loss(model, batch):
+        z = model(batch["x"])
+        sums = {name: function(z).sum() for name, function in MEETING.items()}
+        return sums["in a checkpoint"] + sums["custom_vjp"], sums
+
+    def by_hand(params):
+        halves = jax.vmap(lambda x: MODEL.apply(params, {"x": x}, method=loss))(X.reshape(2, 4, 4))
+        return jax.tree.map(jnp.mean, halves)
+
+    (_, expected), grads = jax.jit(jax.value_and_grad(by_hand, has_aux=True))(MODEL.init(KEY))
+    params, metrics = stepped(loss, accumulate=2)
+    assert_same({name: metrics[name] for name in MEETING}, expected, 1e-5)
+    assert_same(params, jax.tree.map(jnp.subtract, MODEL.init(KEY), grads), 1e-5)
 
 
-def test_pairs_are_refused_beside_the_model_too_unless_weight_asks_for_an_average():
-    loss = lambda m, b: jax.checkpoint(lambda: contrastive(m(b["x"])))().sum()  # noqa: E731
-    with pytest.raises(ValueError, match="rows meet inside"):
-        stepped(loss, accumulate=2)
-    halves = [contrastive(MODEL.apply(MODEL.init(KEY), x)).sum() for x in np.split(X, 2)]
-    assert_same(stepped(loss, accumulate=2, weight=lambda micro: 1)[1]["loss"], np.mean(halves), 1e-5)
+@pytest.mark.parametrize(("policy", "count"), [(None, 2), (jax.checkpoint_policies.everything_saveable, 1)])
+def test_remat_still_recomputes(policy, count):
+    model, opt = fn.Remat(MODEL, policy=policy), fn.optim.sgd(1.0)
+    step = fn.train_step(model, entropy, opt, accumulate=4)
+    text = step.lower(fn.TrainState.create(MODEL.init(KEY), opt), BATCH).as_text()
+    assert text.count("stablehlo.tanh") == count
 
 
 def test_rows_may_meet_inside_the_model_and_in_a_metric():
-    centred = jax.checkpoint(lambda z: z - z.mean(0))
+    centred = with_rule(lambda z: z - z.mean(0))
 
     def loss(centre, model, batch):
         hidden = model[:2](batch["x"])
@@ -219,7 +238,9 @@ def test_metrics_are_the_whole_batchs(count, weight):
 
 
 def test_weight_counts_for_a_mean_that_cannot_be_seen():
-    hidden = lambda model, batch: jax.checkpoint(F.cross_entropy)(model(batch["x"]), batch["y"])  # noqa: E731
+    def hidden(model, batch):
+        return jax.lax.map(lambda z: F.cross_entropy(z, batch["y"]), model(batch["x"])[None])[0]
+
     weighted = stepped(hidden, accumulate=4, weight=lambda micro: micro["mask"].sum())
     assert_same(weighted, stepped(entropy), 1e-5)
 
