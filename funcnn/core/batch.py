@@ -90,9 +90,8 @@ def _host(value: Any) -> np.ndarray:
     name = str(value.dtype).removeprefix("torch.")
     if not name.startswith(("bfloat", "float8")):
         return value.numpy(force=True)
-    bits = getattr(
-        sys.modules["torch"], f"int{8 * value.element_size()}"
-    )  # NumPy has no such dtype of its own.
+    # NumPy has no such dtype of its own.
+    bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
     return value.detach().view(bits).numpy(force=True).view(getattr(jnp, name))
 
 

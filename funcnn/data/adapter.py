@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from funcnn.data.reader import Reader
 from funcnn.sharding import Plan
 
 _FIELDS = {"epoch", "taken", "loader", "checksum", "first_draws", "draws"}
+_END = object()
 
 
 def batches(loader: Iterable[Any], plan: Plan | None = None, prefetch: int = 2) -> "Batches":
@@ -65,14 +65,17 @@ class _Pass:
         elif self.taken and own is None:
             self.last = _Item(_skip(iterator, self.taken, state["checksum"]), None, None)
         self.last = self.last._replace(position=copy.deepcopy(get()))
-        context = _context()
+        context, has_ended = _context(), False
 
         def read() -> _Item | None:
-            for batch in itertools.islice(iterator, 1):
-                with context():
-                    host = as_arrays(batch)
-                    return _Item(host, place and place(host), copy.deepcopy(get()))
-            return None
+            nonlocal has_ended
+            # An iterator may start again when it is asked after its end.
+            batch = _END if has_ended else next(iterator, _END)
+            if has_ended := batch is _END:
+                return None
+            with context():
+                host = as_arrays(batch)
+                return _Item(host, place and place(host), copy.deepcopy(get()))
 
         self.reader = Reader(read, 0 if positions.is_visible(loader) else depth)
 
@@ -212,11 +215,16 @@ def _set_draws(generators: list[Any], states: list[Any]) -> None:
 
 def _skip(iterator: Iterator[Any], count: int, checksum: int | None) -> Any:
     """Reads `count` batches again, and returns the last."""
-    last = [as_arrays(batch) for batch in itertools.islice(iterator, count - 1, count)]
-    if not last or positions.checksum(last[0]) != checksum:
-        found = f"its batch {count} has other values" if last else f"it has fewer than {count} batches"
+    for _ in range(count):
+        if (batch := next(iterator, _END)) is _END:
+            break
+    last = None if batch is _END else as_arrays(batch)
+    if batch is _END or positions.checksum(last) != checksum:
+        found = (
+            f"it has fewer than {count} batches" if batch is _END else f"its batch {count} has other values"
+        )
         raise ValueError(
             f"the loader does not repeat the pass that was saved: {found}. Seed its order and its augmentations by "
             "the epoch, or leave out load_state_dict to start the pass again."
         )
-    return last[0]
+    return last

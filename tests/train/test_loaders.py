@@ -78,6 +78,30 @@ class Stateful:
         self.start = state["start"]
 
 
+class Rewound:
+    """A loader that is its own iterator, and starts again in `__iter__`."""
+
+    def __iter__(self):
+        self.start = 0
+        return self
+
+    def __next__(self):
+        if self.start >= len(X):
+            self.start = 0
+            raise StopIteration
+        self.start += 3
+        return X[self.start - 3 : self.start], Y[self.start - 3 : self.start]
+
+
+class Circular(Rewound):
+    """One that starts again only after its end."""
+
+    start = 0
+
+    def __iter__(self):
+        return self
+
+
 def data_loader(noise=0.0, seed=None):
     torch = pytest.importorskip("torch")
 
@@ -99,6 +123,13 @@ def test_each_pass_over_a_data_loader_is_an_epoch_on_the_mesh():
         assert [x.sharding.spec for x, _ in given] == [P("data")] * 3 + [P()]
         assert_same(given, [(x.numpy(), y.numpy()) for x, y in plain])
     assert not readers()
+
+
+@pytest.mark.parametrize("loader", [Rewound, Circular])
+def test_a_loader_that_is_its_own_iterator_gives_every_batch_in_each_pass(loader):
+    batches = fn.data.batches(loader())
+    for _ in range(2):
+        assert_same(list(itertools.islice(batches, 9)), list(loader()))
 
 
 def test_it_reads_ahead_of_the_consumer_and_no_further():
@@ -194,6 +225,7 @@ LOADERS = {
     "a pipeline": Pipeline,
     "its iterator": Cursor,
     "a stateful loader": Stateful,
+    "its own iterator": Rewound,
     "a generator": lambda: (batch for batch in Cursor()),
     "a shuffled DataLoader": data_loader,
     "with a generator": lambda: data_loader(seed=0),
