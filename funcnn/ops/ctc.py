@@ -1,11 +1,13 @@
 """The loss of connectionist temporal classification."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from funcnn.ops.wide import standing_for
 
 # Minus infinity would make gradients NaN.
 _NEVER = -1e30
@@ -19,29 +21,9 @@ class Settings(NamedTuple):
     zero_infinity: bool
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0)
 def ctc_losses(settings: Settings, log_probs: Array, targets: Array, steps: Array, lengths: Array) -> Array:
     """Each sequence's loss, for `log_probs` of `(T, N, C)` and targets that are padded or joined end to end."""
-    return _losses(settings, log_probs, targets, steps, lengths)[0]
-
-
-@ctc_losses.defjvp
-def _ctc_losses_jvp(settings: Settings, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (log_probs, targets, steps, lengths), change = primals, tangents[0]
-    losses, slopes, impossible = jax.jvp(
-        lambda x: _losses(settings, x, targets, steps, lengths), (log_probs,), (change,), has_aux=True
-    )
-    # PyTorch's gradient has the probabilities as a further term, which a log_softmax before the loss cancels.
-    further = jnp.where(impossible[:, None], 0 if settings.zero_infinity else jnp.nan, jnp.exp(log_probs))
-    live = jnp.arange(len(log_probs))[:, None] < steps
-    return losses, slopes + (jnp.where(live[..., None], further, 0) * change).sum((0, 2))
-
-
-@partial(jax.jit, static_argnums=0)
-def _losses(
-    settings: Settings, log_probs: Array, targets: Array, steps: Array, lengths: Array
-) -> tuple[Array, Array]:
-    """The losses, and which sequences have no alignment."""
     places = jnp.arange(settings.longest)
     if targets.ndim == 1:
         targets = targets.at[(jnp.cumsum(lengths) - lengths)[:, None] + places].get(mode="clip")
@@ -50,7 +32,13 @@ def _losses(
         log_probs, labels, steps, lengths
     )
     impossible = (losses > -_NEVER / 2) | (lengths > steps)
-    return jnp.where(impossible, 0 if settings.zero_infinity else jnp.inf, losses), impossible
+    # PyTorch's gradient is that of the loss plus all the probabilities, whose sum a log_softmax makes constant.
+    live = jnp.arange(len(log_probs))[:, None] < steps
+    further = jnp.exp(jnp.where(live[..., None], log_probs, -jnp.inf)).sum((0, 2))
+    if settings.zero_infinity:
+        return jnp.where(impossible, 0, standing_for(losses, losses + further))
+    factors = jnp.where(impossible, jnp.nan, 1)
+    return standing_for(jnp.where(impossible, jnp.inf, losses), losses + factors * further)
 
 
 def _sequence_loss(blank: int, log_probs: Array, labels: Array, steps: Array, length: Array) -> Array:

@@ -46,6 +46,24 @@ def test_a_long_input_keeps_its_accuracy():
     compare_function(in_both(loss), *args, double=True)
 
 
+def test_every_derivative_is_that_of_one_function():
+    def loss(x):
+        return F.ctc_loss(x, TARGETS, STEPS, LENGTHS)
+
+    @jax.jit
+    def slopes(x, change):
+        return [jax.jvp(f, (x,), (change,))[1] for f in (loss, lambda x: jax.value_and_grad(loss)(x)[0])]
+
+    with jax.enable_x64(True):
+        x, change = np.float64(X), np.float64(normal(6, 4, 3, seed=1))
+        np.testing.assert_allclose(*slopes(x, change))
+        # Behind a log_softmax they are the true ones.
+        gradient = jax.grad(lambda x: loss(F.log_softmax(x, -1)))
+        second = jax.jit(lambda x: jax.jvp(gradient, (x,), (change,)))
+        difference = (second(x + 1e-5 * change)[0] - second(x - 1e-5 * change)[0]) / 2e-5
+        np.testing.assert_allclose(second(x)[1], difference, atol=1e-8)
+
+
 def test_padding_of_any_kind_changes_nothing():
     expected = losses(X, TARGETS, STEPS, LENGTHS)
     x = np.where((np.arange(6)[:, None] < STEPS)[..., None], X, np.nan)
