@@ -96,7 +96,9 @@ class Cuts:
             )
             return True
         varies = var in whole.varying
-        if all(var in size.makers for size in sizes):
+        # Evaluation makes its key from a sum over the batch, but a draw belongs to its own batch.
+        is_key = jax.dtypes.issubdtype(getattr(var.aval, "dtype", bool), jax.dtypes.prng_key)
+        if not is_key and all(var in size.makers for size in sizes):
             smalls, big = [size.makers[var] for size in sizes], whole.makers[var]
             if any(any(map(has_rows, small.invars, big.invars)) for small in smalls):
                 if merge := self._merge(big, var):

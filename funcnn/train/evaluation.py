@@ -5,7 +5,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -52,7 +52,8 @@ def evaluate(
 
     check_loader(batches)
     check_run(run)
-    (step, explain), totals = _step(model, loss), Totals()
+    step, explain = (_step if isinstance(loss, Hashable) else _step.__wrapped__)(model, loss)
+    totals = Totals()
     pending: collections.deque[tuple[int, Any, Any]] = collections.deque()
     is_shown = progress and sys.stderr is not None and sys.stderr.isatty() and jax.process_index() == 0
     bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not is_shown)

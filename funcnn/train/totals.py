@@ -124,15 +124,21 @@ def _formula(
     if not eqns:
         return Formula(merges), atoms
     jaxpr = twice.jaxpr.replace(constvars=[], invars=list(parts), eqns=eqns, outvars=[result])
-    return Formula(merges, text=str(jaxpr), finish=functools.partial(_finished, jaxpr)), atoms
+    return Formula(merges, text=str(jaxpr), finish=functools.partial(_finished, name, jaxpr)), atoms
 
 
 def _known(size: Size, eqn: Any) -> Var:
     return next(var for var in eqn.outvars if var in size.makers)
 
 
-def _finished(jaxpr: Jaxpr, *parts: Any) -> Any:
-    typed = (np.asarray(part).astype(var.aval.dtype) for part, var in zip(parts, jaxpr.invars, strict=True))  # type: ignore[attr-defined]
+def _finished(name: str, jaxpr: Jaxpr, *parts: Any) -> Any:
+    typed = [np.asarray(part).astype(var.aval.dtype) for part, var in zip(parts, jaxpr.invars, strict=True)]  # type: ignore[attr-defined]
+    for part, narrow in zip(parts, typed, strict=True):
+        if narrow.dtype.kind in "iu" and np.any(narrow != part):
+            raise OverflowError(
+                f"metrics{name} is computed from a total of {np.max(part)}, which does not fit in {narrow.dtype}. "
+                "Count in floating point, as in mask.sum(dtype=jnp.float32)."
+            )
     return jax.core.eval_jaxpr(jaxpr, [], *typed)[0]
 
 

@@ -1,5 +1,7 @@
 """`evaluate` gives what one batch of all the rows gives."""
 
+import dataclasses
+import functools
 import io
 import sys
 
@@ -105,6 +107,23 @@ def test_what_is_no_sum_over_rows_is_averaged_by_rows():
     assert_same(fn.evaluate(MODEL, loss, start(), batches), expected, 1e-5)
 
 
+def test_each_batch_draws_as_in_an_evaluation_step():
+    @dataclasses.dataclass  # It has no hash.
+    class Noisy:
+        def __call__(self, model, batch):
+            noise, share = (
+                jax.random.normal(model.next_rng(), batch.shape),
+                jax.random.uniform(model.next_rng()),
+            )
+            return share * noise.mean(), {"total": noise.sum()}
+
+    first, second = map(
+        functools.partial(fn.eval_step(MODEL, Noisy()), start()), batches := cut(3, TOKENS)[:2]
+    )
+    expected = {"loss": (first["loss"] + second["loss"]) / 2, "total": first["total"] + second["total"]}
+    assert_same(fn.evaluate(MODEL, Noisy(), start(), batches), expected, 1e-5)
+
+
 def test_later_calls_trace_nothing_and_leave_the_position():
     traced = []
     loss = lambda model, batch: traced.append(1) or entropy(model, batch)  # noqa: E731
@@ -140,8 +159,9 @@ def test_only_a_terminal_gets_a_bar(is_terminal, progress, is_drawn, monkeypatch
         (lambda m, b: (0.0, {"ids": b}), [TOKENS, TOKENS[:, :2]], r"join metrics\['ids'\].*Pad"),
         (lambda m, b: (0.0, {"pairs": b @ b.T}), [TOKENS], r"join metrics\['pairs'\]"),
         (lambda m, b: m(b).reshape(9, 35).mean(), [TOKENS], "18 rows in place of 9"),
+        (lambda m, b: b.sum() / len(b), [np.array([2**30])] * 2, "2147483648, which does not fit in int32"),
     ],
 )
 def test_misuse_names_its_cause(loss, batches, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, OverflowError), match=message):
         fn.evaluate(MODEL, loss, start(), batches)
