@@ -124,11 +124,8 @@ class Batches:
                 _set_draws(positions.generators(self._loader), state["draws"])
             while (item := current.reader.take()) is not None:
                 batch = item.placed if is_local else _placer(self._plan)(item.host)
-                self._pass, current.taken, current.last = (
-                    current,
-                    current.taken + 1,
-                    item._replace(placed=None),
-                )
+                self._pass, current.last = current, item._replace(placed=None)
+                current.taken += 1
                 yield batch
         finally:
             current.reader.stop()
@@ -139,9 +136,11 @@ class Batches:
 
     def _fn_apart(self) -> "Batches":
         """The same batches, for a pass that leaves this one's position as it is."""
-        return (
-            self if isinstance(self._loader, Iterator) else Batches(self._loader, self._plan, self._prefetch)
-        )
+        if isinstance(self._loader, Iterator):
+            return self
+        if self._pass is not None:
+            self._pass.reader.wait()  # The passes share a loader's generators and its persistent workers.
+        return Batches(self._loader, self._plan, self._prefetch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, as JSON data for `Manager.save(extra=)`."""
