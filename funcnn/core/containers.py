@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from funcnn.core.adoption import as_container
 from funcnn.core.leaves import Param, Parametrized
 from funcnn.core.module import Module
-from funcnn.core.node import altered, attributes
+from funcnn.core.node import MAY_HIDE, altered, attributes
 from funcnn.core.paths import Path, suggestion
 
 
@@ -33,7 +33,8 @@ class Container(Module):
         kind = type(self).__name__
         if not {"_fn_growing", "_fn_building"} & vars(self).keys():
             raise FrozenInstanceError(f"this {kind} is in use and frozen. Build a new one from its members.")
-        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+        is_key = isinstance(name, str) and name and "." not in name
+        if not is_key or (hasattr(type(self), name) and name not in MAY_HIDE):
             raise ValueError(
                 f"{kind} cannot use the key {name!r}: a key is a string without dots that names no method."
             )

@@ -20,7 +20,7 @@ from funcnn.core.adoption import adopt
 from funcnn.core.explicit import auto_context, explicit_mesh, retyped, to_auto, typed_like
 from funcnn.core.forms import Shape
 from funcnn.core.leaves import Buffer, Leaf, Parametrized
-from funcnn.core.node import Node, altered, children, own_leaves, roles_of
+from funcnn.core.node import Node, altered, children, own_leaves, roles_of, walk
 from funcnn.core.paths import Path, Tree, listing, nest, suggestion
 from funcnn.core.placement import copied, placing_gradient
 from funcnn.core.precision import autocast_dtype, model_precision
@@ -160,12 +160,13 @@ class Module(Node):
 
         A tied one comes once, each layer of a `Scan` comes by itself, and a frozen one passes no gradient.
         """
-        if "_fn_scope" not in vars(self):
+        # A slice of a bound container is not bound itself, but its members are.
+        scope = next((scope_of(part) for _, part in walk(self) if "_fn_scope" in vars(part)), None)
+        if scope is None:
             raise RuntimeError(
                 f"this {type(self).__name__} holds no arrays: model.init(key) makes them, and an optimizer takes "
                 "none. parameters() works on the bound model that a loss gets, and inside forward."
             )
-        scope = scope_of(self)
         first: dict[tuple[Slot, Shape], str] = {}
         for key, slot, layer in entries(self):
             if slot.is_param:
@@ -174,7 +175,7 @@ class Module(Node):
 
     def parameters(self) -> Iterator[Array]:
         """The arrays of `named_parameters`."""
-        return (array for _, array in self.named_parameters())
+        return (array for _, array in Module.named_parameters(self))
 
     def update_buffers(self, **values: ArrayLike) -> None:
         """Sets this module's buffers for the rest of the call and in the new state. They keep their dtypes."""

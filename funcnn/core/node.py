@@ -21,6 +21,8 @@ N = TypeVar("N", bound="Node")
 
 # The arguments that a module remembers, by position or name, so that `with_` can run its `__init__` again.
 _PLAIN = (int, float, type(None))
+# The methods that an attribute may hide, since the library never calls them.
+MAY_HIDE = ("parameters", "named_parameters")
 
 
 class Mode(NamedTuple):
@@ -90,7 +92,7 @@ class Node(metaclass=_Freezing):
     def __setattr__(self, name: str, value: Any) -> None:
         self._fn_check_open(name)
         member = getattr(type(self), name, None)
-        if inspect.isfunction(member) or isinstance(member, property):
+        if (inspect.isfunction(member) and name not in MAY_HIDE) or isinstance(member, property):
             raise AttributeError(
                 f"cannot assign {type(self).__name__}.{name}: it would hide the module's own `{name}`. "
                 "Choose another name."

@@ -105,8 +105,12 @@ def _succeed(groups: dict[int, list[Leaf]], old: Leaf, new: Leaf) -> None:
 
 
 def _in_mode(module: M, mode: Mode) -> M:
-    bound = {"_fn_scope": scope.enter((), mode)} if (scope := vars(module).get("_fn_scope")) else {}
-    return altered(module, {"_fn_mode": mode, **bound})
+    # A bound module has its mode in its scope. A slice of one is not bound itself, but its members are.
+    def rebound(_: Module, part: Module) -> Module:
+        scope = vars(part).get("_fn_scope")
+        return altered(part, {"_fn_scope": scope.enter((), mode).enter((), part._fn_mode)}) if scope else part
+
+    return rebuild(altered(module, {"_fn_mode": mode}), rebound)
 
 
 def set_mode(model: M, where: Where, **changes: Any) -> M:

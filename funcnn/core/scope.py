@@ -16,7 +16,7 @@ from funcnn.core.leaves import Leaf
 from funcnn.core.node import Mode, Node
 from funcnn.core.paths import Path, flatten, fold_hash, listing, path_hashes, stack_of, suggestion
 from funcnn.core.slots import Slot, slots
-from funcnn.core.tracing import carried_out, only_derivatives_since
+from funcnn.core.tracing import carried_out, check_visible, only_derivatives_since
 
 _INSIDE = "under a JAX transform (lax.scan, lax.cond, vmap, jit or the like) inside forward"
 
@@ -89,15 +89,16 @@ class Scope:
         return jax.lax.stop_gradient(value) if slot.is_param and not leaf.trainable else value
 
     def write(self, slot: Slot, value: Array) -> None:
+        written = self.frame.effects.written
+        if slot.leaf.merge is not None and slot.name in written:
+            value = slot.leaf.merge(written[slot.name], value)
         if (value := carried_out(value, self.frame.trace)) is None:
+            check_visible()
             raise RuntimeError(
                 f"the buffer {slot.name!r} was written {_INSIDE}, so the update would be lost. Use fn.Scan, "
                 "fn.Remat or a Python loop, or return the value from the transform and write it outside. For "
                 "the gradient at each row of a batch, take jax.grad of the sum of the outputs."
             )
-        written = self.frame.effects.written
-        if slot.leaf.merge is not None and slot.name in written:
-            value = slot.leaf.merge(written[slot.name], value)
         written[slot.name] = value
 
     def capture(self, path: Path, output: Any) -> None:
@@ -113,6 +114,7 @@ class Scope:
                 "jax.random.key(0)."
             )
         if not only_derivatives_since(self.keys.trace):
+            check_visible()
             raise RuntimeError(
                 f"a random key was drawn {_INSIDE}, where every iteration would get the same one. Split "
                 "self.next_rng() outside the transform, and call child.with_rng(key)(x) inside it."

@@ -2,6 +2,8 @@
 
 `jax.grad`, `vjp` and `jvp` run their function once, on the values of the trace around them, so they change nothing
 about a draw or an update. `vmap` does too, for a value that it does not map. The others make a program of their own.
+
+JAX has no public way to tell them apart. A trace that lacks the attributes read here counts as one of the others.
 """
 
 from typing import Any
@@ -29,6 +31,21 @@ def carried_out(tree: Any, home: Any) -> Any:
         else:
             return None
     return jax.tree.unflatten(structure, leaves)
+
+
+def check_visible() -> None:
+    """Raises if this JAX hides even a plain derivative. Call it before blaming another transform."""
+    home = get_opaque_trace_state()
+
+    def probe(x: Any) -> Any:
+        if not only_derivatives_since(home):
+            raise RuntimeError(
+                "with the installed JAX, this funcnn cannot draw a key or write a buffer under any transform "
+                "inside forward or a loss, even jax.grad. Upgrade funcnn, or call that part through fn.eval_mode."
+            )
+        return x
+
+    jax.vjp(probe, 0.0)
 
 
 def _inside(home: Any) -> list[Any] | None:

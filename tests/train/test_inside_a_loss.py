@@ -160,3 +160,48 @@ def test_a_loss_that_requires_the_step_gets_it():
         assert metrics["loss"] == pytest.approx(count)
     assert fn.eval_step(model, loss)(run, X)["loss"] == 3
     assert fn.eval_step(model, functools.partial(loss, step=7))(run, X)["loss"] == 7
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model[:2]], ids=["whole", "slice"])
+def test_a_bound_model_and_a_slice_of_it_change_mode_and_give_their_parameters(part):
+    model = fn.Sequential(fn.Linear(4, 4), fn.BatchNorm1d(4, affine=False))
+    params, state = model.init(KEY), model.init_state()
+
+    def call(model):
+        return fn.eval_mode(part(model))(X), fn.autocast(fn.eval_mode(part(model)), jnp.bfloat16)(X)
+
+    @jax.jit
+    def compare():
+        expected = [each.apply(params, X, state=state) for each in (model, fn.autocast(model, jnp.bfloat16))]
+        return model.apply(params, state=state, train=True, method=call), tuple(expected)
+
+    found, expected = compare()
+    assert found[1].dtype == jnp.bfloat16
+    assert_same(found, expected)
+    assert_same(
+        model.apply(params, method=lambda m: dict(part(m).named_parameters()))["0.bias"], params["0"]["bias"]
+    )
+
+
+@pytest.mark.parametrize("name", ["parameters", "named_parameters"])
+def test_an_attribute_may_be_called_parameters(name):
+    class Scale(fn.Module):
+        def __init__(self):
+            setattr(self, name, fn.Param((), fn.init.constant(2.0)))
+
+        def forward(self, x):
+            return getattr(self, name) * x
+
+    model = fn.ModuleDict({name: Scale()})
+    assert_same(model.apply(model.init(KEY), X, method=lambda model, x: model[name](x)), 2 * X)
+
+
+@pytest.mark.parametrize("layer", [fn.BatchNorm1d(4, affine=False), fn.Dropout()])
+def test_a_jax_whose_traces_cannot_be_followed_raises(layer, monkeypatch):
+    def call(method):
+        return layer.apply_with_state({}, layer.init_state(), X, train=True, rng=KEY, method=method)
+
+    monkeypatch.setattr("funcnn.core.tracing.hasattr", lambda *_: False, raising=False)
+    jax.eval_shape(lambda: call("forward"))
+    with pytest.raises(RuntimeError, match="Upgrade funcnn"):
+        jax.eval_shape(lambda: call(slopes_of))
