@@ -20,6 +20,7 @@ class Call:
     Attributes:
         scope: That of the module which is running.
         valid: Whether every check that could not be made while tracing holds.
+        must_show: Whether one of those checks is of more than an index.
         decisions: The answers to the branches on traced values, if a module around can run again.
         skip: Whether LayerDrop skips the layer that is called next.
         skipped: The last such condition, which the code may ask about again.
@@ -29,14 +30,16 @@ class Call:
 
     scope: Scope | None
     valid: Cell = field(default_factory=lambda: Cell(True, (), False))
+    must_show: bool = False
     decisions: Any = None
     skip: Array | None = None
     skipped: Array | None = None
     unread: list[Any] = field(default_factory=list)
     seeds: set[int] = field(default_factory=set)
 
-    def require(self, condition: Any) -> None:
+    def require(self, condition: Any, of_index: bool = False) -> None:
         """Where PyTorch would raise unless `condition` holds, the call's outputs are NaN."""
+        self.must_show |= not of_index
         self.valid.write(jnp.logical_and(self.valid.read(), condition))
 
 

@@ -35,9 +35,10 @@ def needs_64_bits(op: Any, result: torch.dtype, values: list[Any]) -> bool:
             and isinstance(values[0], Array)
             and jnp.issubdtype(values[0].dtype, jnp.floating)
         )
+        masks = op.overloadpacket is aten.mul and any(getattr(x, "dtype", None) == np.bool_ for x in values)
         return (
             rounds
-            or op.overloadpacket in _GROWING
+            or (op.overloadpacket in _GROWING and not masks)
             or any(map(is_wide, values))
             or any(map(_is_large, values))
         )

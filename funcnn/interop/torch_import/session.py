@@ -88,7 +88,8 @@ def _run(model: Imported, function: Callable[..., Any], args: Any, kwargs: Any, 
     check_values(
         valid, ~valid, ValueError, "a check of values in the imported module gave {}. Run it without jit."
     )
-    if narrowed or not any(map(_is_inexact, jax.tree.leaves(result))):
+    # A bad index alone gives NaN and no more, as it does in funcnn's own layers.
+    if narrowed or (call.must_show and not any(map(_is_inexact, jax.tree.leaves(result)))):
         stop_unless(
             valid,
             "an integer of the imported module does not fit in int32, or another check of its values failed. "

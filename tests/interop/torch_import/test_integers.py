@@ -44,3 +44,20 @@ def test_a_step_skips_such_a_batch_and_reports_it():
         for _ in range(50):
             run, _ = jax.block_until_ready(step(run, LARGE))
     assert run.params["scale"] == 1
+
+
+class Labels(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding(4, 3)
+        self.register_buffer("ids", torch.tensor([3, 1, 0, 2]))
+
+    def forward(self, ids):
+        positions = (ids != 0).cumsum(0) * (ids != 0)
+        return self.embed(self.ids.gather(0, positions)).argmax(-1), positions
+
+
+def test_labels_and_masked_positions_need_no_host_and_so_export():
+    model, params, state = fn.interop.from_torch(twin := Labels())
+    exported = jax.export.export(jax.jit(lambda ids: model.apply(params, ids, state=state)))(SMALL)
+    np.testing.assert_array_equal(exported.call(SMALL), torch.stack(twin(torch.tensor(SMALL).long())))

@@ -25,7 +25,7 @@ def refuse_values(values: Array, wrong: Array, error: type[IndexError | ValueErr
     """A check with no result of its own to put a NaN in. If it fails under `jit`, the call's outputs are NaN."""
     check_values(values, wrong, error, message)
     if isinstance(wrong, jax.core.Tracer):
-        current().require(~wrong.any())
+        current().require(~wrong.any(), of_index=error is IndexError)
 
 
 def widened(x: Array) -> Array:
