@@ -98,7 +98,9 @@ def _power_iteration(matrix: Array, u: Array, v: Array, steps: int, eps: float) 
         return u, _unit(jnp.matmul(u, matrix, precision="highest"), eps)
 
     count = jnp.where(u.any(), steps, steps + _FIRST_ITERATIONS)
-    return lax.fori_loop(0, count, iterate, (u.astype(matrix.dtype), v.astype(matrix.dtype)))
+    # Under `shard_map` the vectors must vary over the same axes as the matrix.
+    start = (jnp.zeros_like(x) + own.astype(x.dtype) for x, own in ((matrix[:, 0], u), (matrix[0], v)))
+    return lax.fori_loop(0, count, iterate, tuple(start))
 
 
 class SpectralNorm(Module):

@@ -42,7 +42,7 @@ class Step:
             program, settled = self._prepare(run, batch)
             if mark is None or not all(map(operator.is_, *map(jax.tree.leaves, (run, settled)))):
                 mark = object()
-            run = settled
+            run = _unshared(settled)
         self._faults.report(run)
         run, metrics = program(run, batch)
         self._faults.note(metrics, batch)
@@ -128,6 +128,16 @@ class Evaluation:
             return keeping_rows_split(functools.partial(through, step, run, batch), split, batch)
 
         return jax.jit(on_auto_axes(evaluate), out_shardings=results)
+
+
+def _unshared(run: TrainState) -> TrainState:
+    """`run` with a copy of each array that it holds a second time, as when `ema` became its `params`."""
+    leaves, structure = jax.tree.flatten(run)
+    last = {id(leaf): index for index, leaf in enumerate(leaves)}
+    return structure.unflatten(
+        leaf.copy() if last[id(leaf)] != index and isinstance(leaf, jax.Array) else leaf
+        for index, leaf in enumerate(leaves)
+    )
 
 
 def _is_nested(*trees: Any) -> bool:

@@ -166,7 +166,7 @@ _FIELDS = tuple(field.name for field in fields(TrainState))
 def _children(run: TrainState) -> tuple[list[Any], tuple[str, ...]]:
     """A run without an average has no such child, so its checkpoints do not name one."""
     values = vars(run)
-    names = _FIELDS[:-1] if values["average"] is None else _FIELDS
+    names = _FIELDS[:-1] if values.get("average") is None else _FIELDS
     return [values[name] for name in names], names
 
 

@@ -263,3 +263,18 @@ ADAPTED = fn.lora(fn.Sequential(LAYER), "0")
 def test_misuse_raises(misuse, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         misuse()
+
+
+def test_spectral_norm_takes_a_weight_for_each_device_under_shard_map():
+    layer, mesh = (
+        fn.spectral_norm(fn.Linear(4, 3, bias=False)),
+        fn.sharding.mesh(data=2, devices=jax.devices()[:2]),
+    )
+
+    def weight(original):
+        params = {"parametrizations": {"weight": {"original": original}}}
+        return layer.apply(params, state=layer.init_state(), method=lambda layer: layer.weight)
+
+    each = jax.shard_map(weight, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    weights = np.asarray(jax.jit(each)(np.arange(24.0).reshape(6, 4))).reshape(2, 3, 4)
+    np.testing.assert_allclose(np.linalg.norm(weights, 2, (1, 2)), 1, rtol=1e-5)

@@ -59,6 +59,14 @@ def test_a_step_with_only_moves_and_counts_its_own_averages():
     assert_same(run.ema, expected, 1e-6)
 
 
+def test_training_goes_on_from_the_average():
+    step = fn.train_step(LINEAR, loss, SGD)
+    run, _ = step(fn.TrainState.create(LINEAR.init(KEY), SGD, ema=0.5), X)
+    start = jax.tree.map(np.array, run.ema)
+    run, _ = step(dataclasses.replace(run, params=run.ema), X)
+    assert_same(run.ema, jax.tree.map(lambda old, new: (old + new) / 2, start, run.params), 1e-6)
+
+
 def test_half_precision_parameters_have_a_float32_average_and_frozen_ones_none():
     model, opt = fn.freeze(LINEAR, "weight"), fn.optim.sgd(1 / 64)
     params = jax.tree.map(jnp.ones_like, model.init(KEY, dtype=jnp.bfloat16))
