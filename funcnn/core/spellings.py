@@ -20,6 +20,7 @@ def _by_name(table: dict[str, str]) -> dict[str, str]:
 
 
 NEW_INIT = "layer = layer.with_(weight=layer.weight.with_(init=fn.init.{}))"
+NO_NN = "funcnn itself stands for torch.nn: write fn.Linear, and `import funcnn.functional as F`."
 _NEW_VALUES = f"For other initial values, write {NEW_INIT.format('normal(std=0.02)')}."
 _GRADIENTS = (
     "Gradients are results, not attributes: fn.train_step takes them and applies them, as jax.grad can."
@@ -68,7 +69,7 @@ _OF_PACKAGES = _by_name(
         "Parameter parameter": (
             "Declare one with fn.Param(shape, init): nn.Parameter(torch.ones(n)) is fn.Param((n,), fn.init.ones)."
         ),
-        "nn": "funcnn itself stands for torch.nn: write fn.Linear, and `import funcnn.functional as F`.",
+        "nn": NO_NN,
         "utils": (
             "See fn.weight_norm, fn.spectral_norm and fn.functional.pad_sequence. Gradients are clipped by "
             "fn.train_step(..., max_grad_norm=1.0), and fn.data.batches takes PyTorch's DataLoader."

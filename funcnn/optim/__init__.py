@@ -25,6 +25,7 @@ from funcnn.optim.schedules.warm_up import (
     get_cosine_schedule_with_warmup,
     get_linear_schedule_with_warmup,
 )
+from funcnn.optim.spellings import explained as _explained
 from funcnn.optim.state import OptimizerState
 from funcnn.optim.stored import for_model
 
@@ -63,3 +64,6 @@ __all__ = [
     "step_lr",
     "swa_lr",
 ]
+
+for _make in adafactor, adagrad, adam, adamw, muon, nadam, radam, rmsprop, sgd:
+    globals()[_make.__name__] = _explained(_make)

@@ -19,11 +19,22 @@ Metrics = dict[str, Any]
 _OWN_METRICS = ("loss", "grad_norm", "loss_scale", "skipped")
 
 
-def at_step(loss: Loss, step: Array) -> Loss:
+def at_step(loss: Loss, step: Array | int) -> Loss:
     """`loss` as a function of the model and the batch. If it also requires an argument named `step`, it gets it."""
     asked = inspect.signature(loss).parameters
     wants = "step" in list(asked)[2:] and asked["step"].default is inspect.Parameter.empty
     return partial(loss, step=step) if wants else loss
+
+
+def check_arguments(loss: Loss) -> None:
+    """Raises unless a step can call `loss`."""
+    try:
+        inspect.signature(at_step(loss, 0), follow_wrapped=False).bind("model", "batch")
+    except TypeError as error:
+        raise TypeError(
+            f"a loss takes (model, batch), or (model, batch, step) with that name for the step number: {error}. "
+            "The batch may be a tuple or a dict, and model.next_rng() gives random keys."
+        ) from None
 
 
 def measured(loss: Loss, model: Module, batch: Any) -> tuple[Metrics, Array]:

@@ -22,7 +22,7 @@ from funcnn.train.compiled import Evaluation, Step
 from funcnn.train.faults import Faults
 from funcnn.train.gradients import Passes
 from funcnn.train.layerwise import by_layers, scaled_stacks
-from funcnn.train.objective import Loss, Metrics, at_step, measured, spoiled_if
+from funcnn.train.objective import Loss, Metrics, at_step, check_arguments, measured, spoiled_if
 from funcnn.train.rates import metered, rates
 from funcnn.train.shares import Globs, Optimizers, check_optimizers, chosen
 from funcnn.train.state import TrainState, trainable
@@ -194,3 +194,4 @@ def _check(model: Module, loss: Loss) -> None:
     slots(model)  # raises unless it is a well-formed model
     if not callable(loss) or isinstance(loss, Module):
         raise TypeError(f"loss must be a function (model, batch), got {type(loss).__name__}.")
+    check_arguments(loss)
