@@ -71,7 +71,7 @@ def _leaf(path: KeyPath, leaf: Any) -> Any:
             for key, value in leaf.items()
         }
         return as_arrays(Fields(fields), path)
-    array = _rows(path, leaf) if isinstance(leaf, list) else _host(leaf)
+    array = _rows(path, leaf) if isinstance(leaf, list) else on_host(leaf)
     if (copy := _copy(array)) is not None:
         return copy
     if array.dtype.kind in "iu":
@@ -84,7 +84,8 @@ def _leaf(path: KeyPath, leaf: Any) -> Any:
     raise TypeError(f"{name_of(path)}: expected numbers, got {found}. Leave it out of the batch.")
 
 
-def _host(value: Any) -> np.ndarray:
+def on_host(value: Any) -> np.ndarray:
+    """`np.asarray(value)`, for a PyTorch tensor of any dtype too."""
     if not is_tensor(value):
         return np.asarray(value)
     name = str(value.dtype).removeprefix("torch.")
@@ -97,7 +98,7 @@ def _host(value: Any) -> np.ndarray:
 
 def _rows(path: KeyPath, rows: list[Any]) -> np.ndarray:
     try:
-        return np.asarray([_host(row) for row in rows] if is_tensor(rows[0]) else rows)
+        return np.asarray([on_host(row) for row in rows] if is_tensor(rows[0]) else rows)
     except ValueError:
         raise ValueError(
             f"{name_of(path)} has rows of different lengths. Pad them, as a tokenizer does with padding=True."

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from funcnn.core.batch import is_tensor, on_host
+
 
 def pad_sequence(
     sequences: Iterable[Any],
@@ -29,7 +31,7 @@ def pad_sequence(
         raise ValueError(f"expected padding_side 'right' or 'left', got {padding_side!r}.")
     given = list(sequences)
     xp: Any = jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given)) else np
-    arrays = [xp.asarray(sequence) for sequence in given]
+    arrays = [xp.asarray(on_host(x) if is_tensor(x) else x) for x in given]
     if len({x.shape[1:] for x in arrays}) != 1 or not all(x.ndim for x in arrays):
         shapes = list(dict.fromkeys(x.shape for x in arrays))
         raise ValueError(

@@ -134,10 +134,8 @@ def _unshared(run: TrainState) -> TrainState:
     """`run` with a copy of each array that it holds a second time, as when `ema` became its `params`."""
     leaves, structure = jax.tree.flatten(run)
     last = {id(leaf): index for index, leaf in enumerate(leaves)}
-    return structure.unflatten(
-        leaf.copy() if last[id(leaf)] != index and isinstance(leaf, jax.Array) else leaf
-        for index, leaf in enumerate(leaves)
-    )
+    own = [x.copy() if last[id(x)] != i and isinstance(x, jax.Array) else x for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(structure, own)
 
 
 def _is_nested(*trees: Any) -> bool:

@@ -25,6 +25,11 @@ def test_ids_on_the_host_stay_there_and_stay_integers():
     assert padded.tolist() == [[-100, -100], [1, 2], [2**40, -100]]
 
 
+def test_bfloat16_tensors_keep_their_dtype():
+    padded = F.pad_sequence([torch.ones(length, dtype=torch.bfloat16) for length in (1, 2)], True)
+    assert padded.dtype.name == "bfloat16" and padded.tolist() == [[1, 0], [1, 1]]
+
+
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_unpadding_gives_the_sequences_back(batch_first):
     padded = F.pad_sequence(SEQUENCES, batch_first)

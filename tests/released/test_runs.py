@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import funcnn as fn
-from tests.released.runs import FOLDER, NET, RUNS, start, train
+from tests.released.runs import FOLDER, KEY, NET, RUNS, start, train
 
 
 def restored(name, tmp_path, like):
@@ -30,3 +30,11 @@ def test_a_layer_that_a_released_run_kept_frozen_starts_with_its_own_first_step(
     before = np.array(run.params["0"]["weight"])
     run, _ = train(NET, RUNS["adamw"][1], run, 1)
     np.testing.assert_allclose(np.abs(run.params["0"]["weight"] - before), 0.05, rtol=0.01)
+
+
+def test_an_average_starts_from_a_released_run(tmp_path):
+    model, opt, _ = RUNS["lora"]
+    like = fn.TrainState.create(model.init(KEY), opt, state=model.init_state(), rng=KEY, model=model, ema=0.9)
+    run = restored("lora", tmp_path, like)
+    assert run.step == 1
+    jax.tree.map(np.testing.assert_array_equal, run.ema, run.params)
