@@ -19,7 +19,7 @@ from funcnn.checkpoint.bucket_client import NoAnswerError, store, translated
 
 # One connection carries a small part of what a machine can take.
 CONNECTIONS = min(32, 8 * (os.cpu_count() or 1))
-_RANGE_BYTES = 2 << 20
+RANGE_BYTES = 4 << 20
 _PART_BYTES = 8 << 20
 # The limits of S3. Those of Cloud Storage are no lower.
 _MAX_PARTS = 10_000
@@ -210,16 +210,20 @@ class BucketPath:
             version = {name: value for name in ("e_tag", "version") if (value := found.meta[name])}
             return bytes(found.bytes()), version
 
+    def read_range(self, offset: int, size: int, version: Stat) -> np.ndarray:
+        """Bytes of one version of the object, in one request."""
+        options = {"range": (offset, offset + size), "if_match": version.etag}
+        with self._request() as client:
+            return np.frombuffer(client.get(self._text, options=options).bytes(), np.uint8)
+
     def read_into(self, target: np.ndarray, offset: int, version: Stat) -> None:
-        """Fills an array of bytes from one version of the object, over several connections."""
+        """Fills an array of bytes, over several connections."""
 
         def read(start: int) -> None:
-            part = target[start : start + _RANGE_BYTES]
-            options = {"range": (offset + start, offset + start + len(part)), "if_match": version.etag}
-            with self._request() as client:
-                part[:] = np.frombuffer(client.get(self._text, options=options).bytes(), np.uint8)
+            part = target[start : start + RANGE_BYTES]
+            part[:] = self.read_range(offset + start, len(part), version)
 
-        _each(read, range(0, len(target), _RANGE_BYTES))
+        _each(read, range(0, len(target), RANGE_BYTES))
 
     def open(self, mode: str) -> BinaryIO:
         if mode != "rb":
@@ -260,8 +264,8 @@ class BucketPath:
         self._delete([self._text])
 
     def _stream(self, version: Stat) -> Iterator[np.ndarray]:
-        for start in range(0, version.st_size, CONNECTIONS * _RANGE_BYTES):
-            data = np.empty(min(CONNECTIONS * _RANGE_BYTES, version.st_size - start), np.uint8)
+        for start in range(0, version.st_size, CONNECTIONS * RANGE_BYTES):
+            data = np.empty(min(CONNECTIONS * RANGE_BYTES, version.st_size - start), np.uint8)
             self.read_into(data, start, version)
             yield data
         _each(BucketPath._confirm, [self])
@@ -306,7 +310,7 @@ class _Reader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         # One range needs no thread, which a save that outlives the main thread could not start.
-        size = min(_RANGE_BYTES, max(0, self._version.st_size - self._position))
+        size = min(RANGE_BYTES, max(0, self._version.st_size - self._position))
         target = np.frombuffer(buffer, np.uint8)[:size]
         self._path.read_into(target, self._position, self._version)
         self._position += len(target)

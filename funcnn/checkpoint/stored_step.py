@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcnn.checkpoint.boxes import Box, blocks, box_at, box_of, box_shape, overlap, whole, within
-from funcnn.checkpoint.bucket import CONNECTIONS, BucketPath
+from funcnn.checkpoint.bucket import CONNECTIONS, RANGE_BYTES, BucketPath
 from funcnn.checkpoint.files import CheckpointError, Location, listed, require_file
 from funcnn.checkpoint.manifest import MANIFEST, PYTHON_KINDS, read_manifest
 from funcnn.checkpoint.migration import restore_migrated
@@ -45,6 +45,19 @@ class _Block(NamedTuple):
     start: int
     size: int
     crc32: int
+
+
+def _runs(blocks: Iterable[_Block]) -> list[list[_Block]]:
+    """The blocks, in groups of neighbours that one request can fetch."""
+    runs: list[list[_Block]] = []
+    for block in blocks:
+        run = runs[-1] if runs else []
+        follows = run and run[-1].tensor is block.tensor and run[-1].start + run[-1].size == block.start
+        if follows and block.start + block.size - run[0].start <= RANGE_BYTES:
+            run.append(block)
+        else:
+            runs.append([block])
+    return runs
 
 
 def _on_device(record: Record, like: Any) -> bool:
@@ -139,9 +152,7 @@ class StoredStep:
 
     def __init__(self, folder: Location) -> None:
         self.folder = listed(folder)
-        # In a bucket even the smallest block waits for an answer.
-        is_remote = isinstance(folder, BucketPath)
-        self._threads, self._threaded_bytes = (CONNECTIONS, 0) if is_remote else (_THREADS, _THREADED_BYTES)
+        self._threads = CONNECTIONS if isinstance(folder, BucketPath) else _THREADS
         self.manifest = read_manifest(self.folder / MANIFEST)
         self._tensors = {name: self._open(name, entry) for name, entry in self.manifest["files"].items()}
         self._scratch = threading.local()
@@ -189,20 +200,35 @@ class StoredStep:
         # A restore follows a check without buffers, and processes on one machine share the page cache.
         once = bool(buffers) and block.size >= _THREADED_BYTES and jax.process_count() == 1
         block.tensor.read_into(values, block.start, once)
+        self._deliver(record, block, values, {box: buffers[box] for box, _ in parts})
+
+    def _download(self, record: Record, run: list[_Block], buffers: Buffers) -> None:
+        data = run[0].tensor.download(run[0].start, sum(block.size for block in run))
+        for block in run:
+            values = np.ndarray(
+                box_shape(block.box), jnp.dtype(record["dtype"]), data, block.start - run[0].start
+            )
+            self._deliver(record, block, values, buffers)
+
+    def _deliver(self, record: Record, block: _Block, values: np.ndarray, buffers: Buffers) -> None:
         if zlib.crc32(as_bytes(values).data) != block.crc32:
             raise CheckpointError(
                 f"{block.tensor.path}: the checksum of {show(record['path'])} does not match, "
                 "so the file is damaged."
             )
-        for box, common in parts:
-            buffers[box][within(common, box)] = values[within(common, block.box)]
+        for box, buffer in buffers.items():
+            if (common := overlap(box, block.box)) is not None:
+                buffer[within(common, box)] = values[within(common, block.box)]
 
     def _start(
         self, pool: ThreadPoolExecutor, record: Record, wanted: Iterable[Box], buffers: Buffers
     ) -> list[Future[None]]:
+        if isinstance(self.folder, BucketPath):  # Even the smallest block waits for an answer.
+            runs = _runs(self._blocks(record, wanted))
+            return [pool.submit(self._download, record, run, buffers) for run in runs]
         futures = []
         for block in self._blocks(record, wanted):
-            if block.size < self._threaded_bytes:
+            if block.size < _THREADED_BYTES:
                 self._read_block(record, block, buffers)
             else:
                 futures.append(pool.submit(self._read_block, record, block, buffers))

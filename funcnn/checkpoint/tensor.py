@@ -133,6 +133,13 @@ class FileTensor:
                 file.readinto(target.data)
         self._check_unchanged()
 
+    def download(self, start: int, size: int) -> np.ndarray:
+        """A few megabytes of a tensor in a bucket, in the memory in which they arrived."""
+        try:
+            return cast(BucketPath, self.path).read_range(self.offset + start, size, cast(Stat, self.version))
+        except FileNotFoundError:
+            raise self._changed() from None
+
     def _check_unchanged(self) -> None:
         if identity(require_file(self.path)) != self.version:
             raise self._changed()

@@ -121,7 +121,7 @@ def test_only_the_ranges_that_are_needed_are_downloaded_and_only_once(server):
     save("s3://runs/big", model, {"weight": weight})
     assert sum("partNumber" in request.query for request in server.log) == 2
     with Manager("s3://runs/big") as manager:
-        manager.save(1, jax.device_put(weight, split("x")))
+        manager.save(1, jax.device_put(weight, split("x", devices=range(2))))
     tensor = read("s3://runs/big")["weight"]
     for get, expected, mebibytes in [
         (lambda: tensor[256:512], weight[256:512], 1),

@@ -100,9 +100,11 @@ def only_in(process, target, **options):
 
 def check_restore_and_load(folder, loaded=2):
     """What one process saved is restored here, and each process reads only its half."""
-    sizes, read_into = [], FileTensor.read_into
-    with mock.patch.object(
-        FileTensor, "read_into", lambda *args: (sizes.append(args[1].nbytes), read_into(*args))
+    sizes, read_into, download = [], FileTensor.read_into, FileTensor.download
+    with mock.patch.multiple(
+        FileTensor,
+        read_into=lambda *args: (sizes.append(args[1].nbytes), read_into(*args)),
+        download=lambda *args: sizes.append(args[2]) or download(*args),
     ):
         assert version_of(Manager(folder / "from one").restore(like("x"))) == 1
         assert sum(sizes) == (0.5 + 0.5 + 1 + 1) * weight(0).nbytes
