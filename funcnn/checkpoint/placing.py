@@ -136,13 +136,15 @@ def _from_host(
     dtype: Any,
     download: Future[np.ndarray] | None = None,
 ) -> jax.Array:
-    read = functools.cache(functools.partial(read_part, slot, layers, dtype))  # Replicas share one read.
+    read = functools.cache(functools.partial(read_part, slot, layers, dtype))
     held = remote_part(slot, layers, sharding)
 
+    @functools.cache  # Replicas share one read.
     def part(box: Box) -> np.ndarray:
         if held is None:
             return read(box)
-        return (download.result() if download else read(held))[within(box, held)]
+        values = (download.result() if download else read(held))[within(box, held)]
+        return values if values.flags.c_contiguous else aligned_copy(values)  # JAX's own copy is slower.
 
     if sharding is None:
         return jax.device_put(part(whole(slot.shape)))
