@@ -141,6 +141,7 @@ class BucketPath:
         except Exception as error:
             if (failure := translated(error, self)) is None:
                 raise
+            error.args = failure.args  # It stays the context, which some loggers print.
             if self.guard and isinstance(failure, NoAnswerError):
                 self.guard.failure = failure
             raise failure from None

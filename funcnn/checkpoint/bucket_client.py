@@ -16,11 +16,20 @@ RETRIES = {
     "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=3), "base": 3},
 }
 
+_SENT = {
+    "s3": "AWS_(ACCESS_KEY_ID|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?)",
+    "gs": "GOOGLE_(BEARER_TOKEN|BASE_URL)",
+}
+_ENDPOINT = re.compile(r"https?://([^\s/]*@)?[^\s/@]+(/[^\s@]*)?", re.IGNORECASE)
 _DETAILS = "Debug source:"
 _ADDRESS = re.compile(r"(https?://)(?:\S*@)?([^\s/?#]*)\S*")
-_SECRET = re.compile("KEY|TOKEN|SECRET")
+_SECRET = re.compile("KEY|TOKEN|SECRET|ACCOUNT|CREDENTIALS")  # A key can stand where its path should.
 _ADVICE = {
-    "/latest/api/token|/latest/meta-data|/computeMetadata": "The environment holds no credentials either.",
+    "/latest/api/token|/latest/meta-data|/computeMetadata": (
+        "The environment holds no credentials either: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (~/.aws is "
+        "not read), or GOOGLE_SERVICE_ACCOUNT. For a public bucket set AWS_ or GOOGLE_SKIP_SIGNATURE=true."
+    ),
+    "TimedOut": "On a slow link, set AWS_TIMEOUT or GOOGLE_TIMEOUT, as in 5m.",
     "builder error": "An endpoint without TLS needs AWS_ALLOW_HTTP=true.",
     "PermanentRedirect|without LOCATION|AuthorizationHeaderMalformed": "Set AWS_REGION to the bucket's region.",
 }
@@ -40,12 +49,13 @@ def _settings() -> tuple[tuple[str, str], ...]:
 
 @functools.lru_cache(maxsize=16)
 def _store(scheme: str, bucket: str, patient: bool, identity: object) -> Any:
-    kind = getattr(require("obstore.store", f"{scheme}://{bucket}"), SCHEMES[scheme])
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN") if scheme == "s3" else ("GOOGLE_BEARER_TOKEN",):
-        if not os.environ.get(name, "").isprintable():  # obstore would panic.
-            raise ValueError(
-                f"{scheme}://{bucket}: {name} holds a line break or a control character. Remove it."
-            )
+    url = f"{scheme}://{bucket}"
+    kind = getattr(require("obstore.store", url), SCHEMES[scheme])
+    for name, value in _settings():  # obstore would panic.
+        if re.fullmatch(_SENT[scheme], name) and not value.isprintable():
+            raise ValueError(f"{url}: {name} holds a line break or a control character. Remove it.")
+        if re.fullmatch(_SENT[scheme], name) and "URL" in name and not _ENDPOINT.fullmatch(value):
+            raise ValueError(f"{url}: {name} must be an address such as https://host:9000.")
     # `client_options` would discard those of the environment.
     return kind(bucket, retry_config=RETRIES, **({"timeout": "1h"} if patient else {}))
 
@@ -57,20 +67,20 @@ def store(scheme: str, bucket: str, patient: bool = False) -> Any:
 
 def _cause(text: str) -> str:
     """A server's answer can repeat the request's token, and an address can hold one, so little is quoted."""
+    for name, value in _settings():
+        if _SECRET.search(name) and len(value) > 5:
+            text = text.replace(value, f"<{name}>")
     summary, _, details = text.partition(_DETAILS)
     if status := re.search(r"status code: (\d{3}[^:\n]*)", summary):
         server = _ADDRESS.search(summary)
-        said = [found[1] for found in re.finditer(r"<(?:Code|Message)>([^<]+)", summary)]
+        said = [found[1] for found in re.finditer(r"<(?:Code|Message)>(.+?)</", summary)]
         cause = ": ".join([f"{server[0] if server else 'the server'} answered {status[1]}", *said])
     else:
         reasons = re.findall(r'message: "([^"]*)"|source: (TimedOut)', details)
         cause = ": ".join([summary.strip().partition("\n")[0], *map("".join, reasons[-1:])])
     cause = _ADDRESS.sub(r"\1\2", cause)
-    for name, value in _settings():
-        if _SECRET.search(name) and len(value) > 5:
-            cause = cause.replace(value, f"<{name}>")
-    advice = [sentence for sign, sentence in _ADVICE.items() if re.search(sign, summary)]
-    return " ".join([f"{cause.rstrip('.')}.", *advice])
+    advice = [sentence for sign, sentence in _ADVICE.items() if re.search(sign, text)]
+    return " ".join([f"{cause.rstrip('.')}.", *advice[:1]])
 
 
 def translated(error: Exception, url: object) -> OSError | None:

@@ -14,16 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from funcnn.checkpoint.bucket import BucketPath
-from funcnn.checkpoint.files import (
-    Address,
-    Location,
-    json_bytes,
-    listed,
-    locate,
-    names_in,
-    new_token,
-    write_file,
-)
+from funcnn.checkpoint.files import Address, Location, json_bytes, locate, names_in, new_token, write_file
 from funcnn.checkpoint.folder import locked, replacing
 from funcnn.checkpoint.matching import Rename, is_counter, renamer, saved_entries
 from funcnn.checkpoint.processes import together
@@ -173,9 +164,9 @@ def _split(tensors: dict[str, Tensor], limit: float) -> list[dict[str, Tensor]]:
 def _target(path: Address) -> Location:
     target = locate(path)
     has_suffix = target.suffix[1:].isalpha() and not str(path).endswith(("/", os.sep))
-    return (
-        target if target.is_file() or (has_suffix and not target.is_dir()) else target / "model.safetensors"
-    )
+    # In a bucket, the rights to a folder do not cover asking for an object of its name.
+    is_file = not target.is_dir() if has_suffix else not isinstance(target, BucketPath) and target.is_file()
+    return target if is_file else target / "model.safetensors"
 
 
 def _shard_names(target: Location, count: int) -> list[str]:
@@ -246,14 +237,7 @@ def write_weights(
         try:
             if jax.process_index() == 0:
                 with locked(target.parent) as folder:
-                    _write(
-                        folder / target.name,
-                        shards,
-                        arrays,
-                        companions(listed(folder)),
-                        rivals,
-                        metadata or {},
-                    )
+                    _write(folder / target.name, shards, arrays, companions(folder), rivals, metadata or {})
         finally:
             if jax.process_count() > 1:
                 # Every process takes part in gathering every tensor, even after the writer has failed.
@@ -285,9 +269,11 @@ def save(
         aliases: Whether a tied weight is written under each of its keys, as PyTorch's strict loading needs,
             or only under the first, as transformers writes it.
     """
-    if _target(path).suffix in (".pt", ".pth", ".bin", ".ckpt"):
+    with together("saving"):
+        target = _target(path)
+    if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise ValueError(
-            f"save writes safetensors, which torch.load cannot open under the name {_target(path).name!r}. End the "
+            f"save writes safetensors, which torch.load cannot open under the name {target.name!r}. End the "
             "name in .safetensors, and in PyTorch read it with safetensors.torch.load_file."
         )
-    write_weights(_target(path), plan_tensors(model, params, state, rename, aliases), max_shard_size)
+    write_weights(target, plan_tensors(model, params, state, rename, aliases), max_shard_size)

@@ -37,7 +37,8 @@ def locate(path: Address) -> Location:
     """A place in a bucket, or a local path made absolute so that a later `chdir` cannot redirect a lazy read."""
     if isinstance(path, BucketPath):
         return path
-    url = _URL.match(os.fspath(path))
+    # The `__fspath__` of a cloud library's path can name a temporary copy.
+    url = _URL.match(str(path)) or _URL.match(os.fspath(path))
     if url is None:
         return Path(path).expanduser().absolute()
     if url[1].lower() not in SCHEMES:

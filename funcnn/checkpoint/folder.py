@@ -31,7 +31,6 @@ from funcnn.checkpoint.files import (
     delete,
     inside,
     lexists,
-    listed,
     make_folder,
     move,
     names_in,
@@ -195,11 +194,10 @@ def replacing(
         companions: Other files: their content, a file to copy, or None to delete them.
     """
     *shards, entry = weights
-    found = listed(folder)
-    changes = {name: data for name, data in companions.items() if not _holds(found / name, data)}
+    changes = {name: data for name, data in companions.items() if not _holds(folder / name, data)}
     written = {name: data for name, data in changes.items() if data is not None}
     # Last goes the one that readers prefer, so that they never fall back to older weights.
-    old_entries = [name for name in reversed(entries) if lexists(found / name)]
+    old_entries = [name for name in reversed(entries) if lexists(folder / name)]
     for name in [*weights, *old_entries, *old_shards, *changes]:
         _place(folder, name)
     draft = folder / _DRAFT / new_token()

@@ -4,12 +4,14 @@ A writer that has watched it stay the same for `SECONDS` takes it over, so no tw
 holder may only have been paused, so the lease alone is not enough:
 
 1. Whatever publishes a save is a copy, by the server, of an object in the writer's own hidden folder.
-2. The writer confirms the lease before each copy and deletion.
+2. The writer confirms the lease before each copy and deletion, and that it is not about to run out.
 3. Its successor deletes that folder before it judges what else is left over.
 """
 
 import contextlib
 import dataclasses
+import itertools
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -29,6 +31,7 @@ class _Lease:
         self.failure: NoAnswerError | None = None
         self.folder = dataclasses.replace(file.parent, guard=self)
         self.ended = threading.Event()
+        self.renewed = 0.0  # By the wall clock, which goes on while the machine sleeps.
 
     def _read(self, file: BucketPath) -> tuple[bool, dict[str, str] | None]:
         """Whether the lease is this one's, and its version."""
@@ -38,23 +41,31 @@ class _Lease:
             return False, None
         return content.startswith(self.token), version
 
-    def _claim(self, version: dict[str, str] | None) -> bool:
+    def _claim(self, file: BucketPath, version: dict[str, str] | None) -> bool:
         """An ETag may depend on the content alone, so that always changes."""
+        now = time.time()
         with contextlib.suppress(FileExistsError, *[FileNotFoundError] if version else []):
-            self.file.write_bytes(b"%s %s\n" % (self.token, new_token().encode()), version or "create")
+            file.write_bytes(b"%s %s\n" % (self.token, new_token().encode()), version or "create")
+            self.renewed = now
             return True
         return False
 
     def acquire(self) -> None:
         seen, since, pause = None, time.monotonic(), 0.01
-        while True:
+        for look in itertools.count():
             asked = time.monotonic()
             # A claim whose answer was lost is repeated and refused, although it has succeeded.
             is_own, version = self._read(self.file)
             if version != seen:
                 seen, since = version, time.monotonic()
-            if is_own or ((version is None or asked - since > SECONDS) and self._claim(version)):
+            if is_own or ((version is None or asked - since > SECONDS) and self._claim(self.file, version)):
                 return
+            if look == 15:  # After 6 s.
+                logging.getLogger("funcnn").warning(
+                    "waiting for the writer that holds %s. If it was killed, that takes %g s.",
+                    self.file,
+                    SECONDS,
+                )
             time.sleep(pause := min(1.5 * pause, 1.0))
 
     def renew(self) -> None:
@@ -62,10 +73,15 @@ class _Lease:
             with contextlib.suppress(OSError):
                 is_own, version = self._read(self.file)
                 if is_own:
-                    self._claim(version)
+                    self._claim(self.file, version)
 
     def confirm(self) -> None:
-        if not self._read(self.folder / self.file.name)[0]:
+        """If renewals have been missed, a successor may be about to take over. This makes it start to wait anew."""
+        file = self.folder / self.file.name
+        is_own, version = self._read(file)
+        if is_own and abs(time.time() - self.renewed) > 2 * RENEWAL_SECONDS:
+            is_own = self._claim(file, version) or self._read(file)[0]
+        if not is_own:
             raise BucketError(
                 f"{self.folder}: another writer has taken the folder over, because this one gave no sign of "
                 f"life for {SECONDS:g} s. Its save was stopped."

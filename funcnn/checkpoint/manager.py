@@ -20,6 +20,7 @@ from funcnn.checkpoint.background import (
     raise_failures,
     start_save,
 )
+from funcnn.checkpoint.bucket_client import BucketError
 from funcnn.checkpoint.files import Address, CheckpointError, listed, locate, new_token
 from funcnn.checkpoint.folder import locked
 from funcnn.checkpoint.manifest import MANIFEST, NewerFormatError, as_json, read_manifest
@@ -97,8 +98,10 @@ class Manager:
         if not timeout > 0:
             raise ValueError(f"timeout must be positive, got {timeout}")
         self.folder = locate(folder)
-        if not self.folder.is_dir() and self.folder.is_file():  # The first raises if a bucket is missing.
-            raise NotADirectoryError(f"a Manager needs a folder, but {self.folder} is a file.")
+        if not self.folder.is_dir():  # This raises if a bucket is missing.
+            with contextlib.suppress(BucketError):  # Rights to a prefix do not cover an object of its name.
+                if self.folder.is_file():
+                    raise NotADirectoryError(f"a Manager needs a folder, but {self.folder} is a file.")
         self._keep = None if keep is None else _count(keep, "keep", 1)
         self._keep_best = _count(keep_best, "keep_best", 0)
         self._mode, self._timeout, self._model = mode, timeout, model
@@ -347,10 +350,10 @@ class Manager:
             FileNotFoundError: There is no such step, or none at all.
             ValueError: `like` differs from the saved tree.
         """
-        with together("restoring"):
-            self.wait()
         while True:
-            before = self._contents()
+            with together("restoring"):
+                self.wait()
+                before = self._contents()
             try:
                 return self._restore_any(like, step)
             except (CheckpointError, FileNotFoundError):
@@ -372,8 +375,9 @@ class Manager:
     def _restore(self, step: int, like: Any) -> Any:
         """Each process checks the blocks that it reads, and damage that one finds counts for all."""
         folder = step_folder(self.folder, step)
-        seen, outcome, failure = fingerprint(folder), _FINE, None
+        outcome, failure = _FINE, None
         try:
+            seen = fingerprint(folder)
             tree = StoredStep(folder).restore(like, self._model)
         except Exception as error:
             damaged = isinstance(error, CheckpointError) and not isinstance(error, NewerFormatError)

@@ -138,9 +138,9 @@ def resolve(
             "For tensors in memory, use `load_state_dict(model, tensors)`."
         )
     path = locate(source)
-    recover(path if path.is_dir() else path.parent)
+    recover(path if (is_folder := path.is_dir()) else path.parent)
     for candidate in (path, path.parent / f"{path.name}{INDEX_SUFFIX}"):
-        if candidate.exists():
+        if is_folder or candidate.exists():
             if revision is not None:
                 raise ValueError(f"revision={revision!r} needs a Hub id, but {source} is a path.")
             return candidate

@@ -23,6 +23,7 @@ from funcnn.checkpoint.files import (
     read_json,
 )
 from funcnn.checkpoint.safetensors_file import read_metadata
+from funcnn.checkpoint.sources import INDEX_SUFFIX, read_index
 from funcnn.core.paths import listing
 from funcnn.models.config import Config
 from funcnn.models.generation_config import GENERATION_CONFIG
@@ -77,9 +78,11 @@ def record_of(files: Mapping[str, bytes]) -> dict[str, str]:
 
 def _read_record(folder: Location) -> dict[str, Any]:
     """Empty unless `save_pretrained` wrote the folder's weights."""
-    for path in [folder / "model.safetensors", *folder.glob("model-00001-of-*.safetensors")]:
-        with contextlib.suppress(CheckpointError):
-            return parse_json(str(read_metadata(path).get(_RECORD, {})).encode(), path, "metadata")
+    path = folder / "model.safetensors"
+    with contextlib.suppress(CheckpointError):
+        if not path.is_file():  # A shard that the index does not list is a dead writer's, with its record.
+            path = next(iter(read_index(folder / (path.name + INDEX_SUFFIX)).values()), path)
+        return parse_json(str(read_metadata(path).get(_RECORD, {})).encode(), path, "metadata")
     return {}
 
 

@@ -140,6 +140,20 @@ def test_a_slow_writer_keeps_its_lock_and_its_work(server, monkeypatch):
     assert newest(OURS) == 2
 
 
+def test_a_writer_that_missed_its_renewals_renews_before_it_deletes(server, monkeypatch):
+    """Otherwise a successor could take over while the deletion is on its way."""
+    with locked(OURS) as folder:
+        watched = server.objects()["run/.funcnn.lock"]
+        folder.delete(["model.safetensors"])
+        assert server.objects()["run/.funcnn.lock"] == watched
+        monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0)
+        server.log.clear()
+        folder.delete(["model.safetensors"])
+        monkeypatch.setattr(lease, "RENEWAL_SECONDS", 5)
+        assert next(one.key for one in server.log if one.is_change) == "run/.funcnn.lock"
+        assert server.objects()["run/.funcnn.lock"] != watched
+
+
 def test_writers_that_start_together_take_turns(server, monkeypatch):
     monkeypatch.setattr(lease, "SECONDS", 60)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
+from urllib.parse import unquote
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import funcnn as fn
 from funcnn.checkpoint import CheckpointError, Manager, bucket, bucket_client, load, read, resolve, save
 from funcnn.checkpoint.export import Tensor, write_weights
+from funcnn.models.config import Config
 from tests.checkpoint.helpers import Net, abstract, assert_identical, flip, net_tensors, net_trees, split
 from tests.data import normal
 
@@ -257,6 +259,7 @@ def failure_of(call, url, kind=OSError):
         call(url)
     assert not isinstance(caught.value, FileNotFoundError | CheckpointError)
     assert "dummy" not in "".join(traceback.format_exception(caught.value, limit=0))
+    assert "dummy" not in repr(caught.value.__context__)
     return str(caught.value)
 
 
@@ -311,9 +314,64 @@ def test_a_url_that_may_hold_a_secret_is_refused_and_not_repeated(url, server):
     assert not server.log
 
 
-def test_a_credential_with_a_line_break_is_named(server, monkeypatch):
-    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy\n")
-    assert "AWS_SESSION_TOKEN holds a line break" in failure_of(Manager, "s3://runs/run", ValueError)
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("AWS_SESSION_TOKEN", "dummy\n", "holds a line break"),
+        ("AWS_REGION", "us-east-1\r", "holds a line break"),
+        ("AWS_ENDPOINT_URL", "{host}", "must be an address"),
+        ("AWS_ENDPOINT_URL", "http://me:a/dummy@{host}", "must be an address"),
+    ],
+)
+def test_a_malformed_setting_is_named(name, value, cause, server, monkeypatch):
+    monkeypatch.setenv(name, value.format(host=server.address.removeprefix("http://")))
+    assert f"s3://runs: {name} {cause}" in failure_of(Manager, "s3://runs/run", ValueError)
+
+
+def test_a_key_in_place_of_its_path_is_not_repeated(server, monkeypatch):
+    monkeypatch.setenv(
+        "GOOGLE_SERVICE_ACCOUNT", f'{{"private_key": "dummy", "uri": "{server.address}/token"}}'
+    )
+    assert "from <GOOGLE_SERVICE_ACCOUNT>" in failure_of(Manager, "gs://runs/run")
+
+
+def test_rights_to_one_prefix_are_enough(server):
+    def guard(request):
+        if not f"{request.key}{unquote(request.query)}".count("run/") and not request.is_deletion:
+            return refusal(403, "AccessDenied")
+
+    server.before = guard
+    save_steps("s3://runs/run", 1)
+    save("s3://runs/run", Net(), *net_trees())
+    server.before = lambda request: refusal(403, "AccessDenied") if request.is_change else guard(request)
+    assert restored("s3://runs/run") == 1
+    assert_identical(load("s3://runs/run", Net()), net_trees())
+
+
+def test_saving_a_file_does_not_list_the_folders_beside_it(server):
+    server.put({"data/a//b": b"obstore cannot list this"})
+    save("s3://runs/net.safetensors", Net(), *net_trees())
+    assert_identical(load("s3://runs/net.safetensors", Net()), net_trees())
+
+
+def test_another_librarys_path_means_its_url_and_not_its_cache(server, tmp_path):
+    methods = {"__str__": lambda _: "S3://runs/run/", "__fspath__": lambda _: str(tmp_path)}
+    save_steps(type("CloudPath", (), methods)(), 1)
+    assert restored("s3://runs/run") == 1
+
+
+def test_the_shards_of_a_killed_export_do_not_pass_for_the_folders_model(server):
+    def export(url, tokenizer):
+        model = fn.models.from_config(Config(GPT2, {"tokenizer.json": tokenizer}))
+        fn.models.save_pretrained(url, model, filled(model), max_shard_size=600)
+
+    export("s3://runs/model", b"old")
+    export("s3://runs/dead", b"new")
+    name, shard = next(item for item in server.objects().items() if item[0].startswith("dead/model-00001"))
+    # Whichever comes first in a listing.
+    server.put({f"model/{name[5:-28]}{digit * 16}.safetensors": shard for digit in "0123456789abcdef"})
+    export("s3://runs/model", b"new")
+    assert server.objects()["model/tokenizer.json"] == b"new"
 
 
 def test_a_missing_extra_gives_the_install_command(server, monkeypatch):
