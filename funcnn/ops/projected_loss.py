@@ -119,7 +119,7 @@ def projected_cross_entropies(
         count, features = jax.tree.leaves(rows)[0].shape
         if count < 2:
             return losses(shared, rows).sum() if summed else losses(shared, rows)
-        chunks = _chunk_count(count, features, math.prod(logits), x.dtype.itemsize)
+        chunks = _chunk_count(count, features, math.prod(logits))
         return (sum_rows if summed else map_rows)(losses, shared, rows, chunks)
 
     shared, rows, x = (project, weights), (rows, target), jax.tree.leaves(rows)[0]
@@ -152,12 +152,10 @@ def projected_cross_entropies(
     )
 
 
-def _chunk_count(rows: int, features: int, width: int, itemsize: int) -> int:
+def _chunk_count(rows: int, features: int, width: int) -> int:
     """A power of two, which usually divides the rows. Even a small batch is split, in up to 8.
 
-    Each chunk reads and writes the matrix's gradient, so a wide model takes logits of half that size. In half
-    precision the same memory holds twice the rows.
+    Each chunk reads and writes the matrix's gradient, so a wide model takes logits of half that size.
     """
     most = max(_CHUNK_ROWS, features / 2, _CHUNK_LOGITS / max(width, 1))
-    count = max(rows / most, min(8, rows / 64)) / (2 if itemsize == 2 else 1)
-    return 2 ** math.ceil(math.log2(max(count, 2)))
+    return 2 ** math.ceil(math.log2(max(rows / most, min(8, rows / 64), 2)))
