@@ -29,6 +29,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     for source in blocks(page, "python"):
         for package in OPTIONAL.findall(source):
             pytest.importorskip(package)
+        if "torch" in sys.modules:  # Its modules draw their weights from a global generator.
+            sys.modules["torch"].manual_seed(0)
         exec(compile(source, str(page), "exec"), vars(module))
 
 

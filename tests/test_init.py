@@ -60,7 +60,7 @@ def test_a_narrow_truncated_normal_has_no_outlier_at_its_bound():
     assert np.abs(fn.init.trunc_normal(std=0.02)(key, shape)).max() < 7 * 0.02
 
 
-@pytest.mark.parametrize("name", fn.init.__all__)
+@pytest.mark.parametrize("name", [name for name in fn.init.__all__ if name != "calculate_gain"])
 def test_an_initialiser_called_on_a_weight_raises(name):
     with pytest.raises(TypeError, match=r"takes no weight|shape"):
         getattr(fn.init, name)(fn.Linear(4, 4).weight)

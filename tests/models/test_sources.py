@@ -8,6 +8,7 @@ import pytest
 
 import funcnn as fn
 from funcnn.checkpoint.export import Tensor
+from funcnn.checkpoint.files import Location
 from funcnn.core.precision import floating
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "mixtral", "qwen3_moe"]
@@ -19,7 +20,7 @@ SHARED = {f"funcnn.models.{name}" for name in (*FAMILIES, *HELPERS, *LIBRARY)}
 PUBLIC = [
     getattr(package, name) for package in (fn, fn.functional, fn.init, fn.models) for name in package.__all__
 ]
-PUBLIC += [Tensor, floating]  # an annotation, and a check of an argument
+PUBLIC += [Location, Tensor, floating]  # two annotations, and a check of an argument
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *HELPERS])
