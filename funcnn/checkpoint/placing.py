@@ -13,7 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from funcnn.checkpoint.block_scaled import Dequantized
 from funcnn.checkpoint.boxes import Box, block_shape, blocks, box_of, box_shape, union, whole, within
 from funcnn.checkpoint.tensor import FileTensor, aligned_copy
-from funcnn.checkpoint.torch_file import is_torch_tensor, torch_to_numpy
+from funcnn.checkpoint.torch_file import torch_to_numpy
+from funcnn.core.batch import is_tensor
 from funcnn.core.explicit import on_auto_axes
 from funcnn.core.forms import Region, Shape
 from funcnn.core.leaves import Leaf
@@ -52,7 +53,7 @@ def is_plain(slot: Slot) -> bool:
 
 def prepare(key: str, tensor: Any, slot: Slot) -> Any:
     """`tensor` as something that numpy or JAX can slice, once its dtype is known to suit the slot."""
-    if is_torch_tensor(tensor):
+    if is_tensor(tensor):
         tensor = torch_to_numpy(tensor, key)
     if isinstance(tensor, jax.ShapeDtypeStruct):
         raise TypeError(f"{key}: expected an array in the state dict, got a ShapeDtypeStruct.")

@@ -8,7 +8,6 @@ import pathlib
 import pickle
 import re
 import struct
-import sys
 import threading
 import types
 import zipfile
@@ -21,6 +20,7 @@ import numpy as np
 from funcnn.checkpoint.bucket_client import BucketError
 from funcnn.checkpoint.files import CheckpointError, Identity, Location, identity
 from funcnn.checkpoint.tensor import FileTensor
+from funcnn.core.batch import is_tensor
 from funcnn.core.extras import require
 
 _MAX_DEPTH = 6
@@ -34,11 +34,6 @@ def is_torch_file(start: bytes) -> bool:
     if start[4:9] == b"\0\0\0\0{":
         return False
     return start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"))
-
-
-def is_torch_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _numpy_dtype(tensor: Any, name: str) -> np.dtype:
@@ -119,7 +114,7 @@ def _candidates(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[st
     if isinstance(value, Mapping):
         if "param_groups" in value:
             return
-        if any(isinstance(key, str) and is_torch_tensor(item) for key, item in value.items()):
+        if any(isinstance(key, str) and is_tensor(item) for key, item in value.items()):
             yield name, value
         children = list(value.items())
     else:
@@ -130,10 +125,8 @@ def _candidates(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[st
 
 def _likeness(candidate: Mapping[Any, Any]) -> tuple[bool, bool]:
     """Ranks weights above a stray score or generator state, and a pure state dict above a mixture."""
-    tensors = [value for value in candidate.values() if is_torch_tensor(value)]
-    pure = all(
-        is_torch_tensor(value) or str(key).endswith("_extra_state") for key, value in candidate.items()
-    )
+    tensors = [value for value in candidate.values() if is_tensor(value)]
+    pure = all(is_tensor(value) or str(key).endswith("_extra_state") for key, value in candidate.items())
     return any(tensor.is_floating_point() and tensor.ndim > 0 for tensor in tensors), pure
 
 
@@ -147,11 +140,9 @@ def _find_weights(content: Any, path: Location, select: str | None) -> dict[str,
         best = max(map(_likeness, found.values()))
         top = [name for name, candidate in found.items() if _likeness(candidate) == best]
         # A mixture that has all the keys of a pure state dict is another version of the same weights.
-        keys = {key for key, value in found[top[0]].items() if is_torch_tensor(value)}
+        keys = {key for key, value in found[top[0]].items() if is_tensor(value)}
         likely = [
-            name
-            for name in found
-            if name in top or all(is_torch_tensor(found[name].get(key)) for key in keys)
+            name for name in found if name in top or all(is_tensor(found[name].get(key)) for key in keys)
         ]
         if len(likely) > 1:
             raise ValueError(
@@ -161,7 +152,7 @@ def _find_weights(content: Any, path: Location, select: str | None) -> dict[str,
         select = likely[0]
     if select not in found:
         raise ValueError(f"{path} has no state dict under {select!r}; it has {', '.join(map(repr, found))}.")
-    return {str(key): value for key, value in found[select].items() if is_torch_tensor(value)}
+    return {str(key): value for key, value in found[select].items() if is_tensor(value)}
 
 
 def _plain_records(path: Location) -> dict[int, int]:

@@ -18,8 +18,9 @@ from rich.table import Table
 
 from funcnn.checkpoint import load_state_dict
 from funcnn.checkpoint.loading import advising
-from funcnn.checkpoint.torch_file import is_torch_tensor, torch_to_numpy
+from funcnn.checkpoint.torch_file import torch_to_numpy
 from funcnn.core import Module
+from funcnn.core.batch import is_tensor
 from funcnn.core.extras import require
 from funcnn.core.node import walk
 from funcnn.layers import capture
@@ -96,7 +97,7 @@ def compare(
 
 def _snapshot(tree: Any) -> Any:
     """Tensors as NumPy arrays of their own, because an in-place layer may overwrite them later."""
-    return jax.tree.map(lambda x: np.array(torch_to_numpy(x, "a tensor")) if is_torch_tensor(x) else x, tree)
+    return jax.tree.map(lambda x: np.array(torch_to_numpy(x, "a tensor")) if is_tensor(x) else x, tree)
 
 
 def _run_torch(torch: Any, root: Any, arguments: Any) -> list[_Call]:

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import optax
 
-from funcnn.core import Module
 from funcnn.core.paths import Tree, flatten, listing, matches, nest, suggestion
+from funcnn.optim.stored import is_optimizer
 
 Globs = str | Sequence[str]
 Optimizers: TypeAlias = optax.GradientTransformation | Mapping[Any, optax.GradientTransformation]
@@ -40,7 +40,7 @@ def check_optimizers(opt: Any) -> None:
     if isinstance(opt, Mapping) and not opt:
         raise ValueError("expected {glob: optimizer}, got an empty dict.")
     for globs, one in opt.items() if isinstance(opt, Mapping) else [("*", opt)]:
-        if not (hasattr(one, "init") and hasattr(one, "update")) or isinstance(one, Module):
+        if not is_optimizer(one):
             raise TypeError(
                 "expected an optimizer, such as fn.optim.adamw(1e-3), or {glob: optimizer}, "
                 f"got {type(one).__name__}{'' if one is opt else f' for {globs!r}'}."
